@@ -1,0 +1,111 @@
+"""What the planners of all kernel families share: the plan they return, and how work is cut into tasks.
+
+Work is counted in operations on one element, of which a core does about 16 in a cycle. Tasks depend on shapes and on
+the target alone, never on the number of threads, which is why results do not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from basalt_compile.codegen import describe, spelling
+from basalt_compile.graph import sizes
+from basalt_compile.graph.node import Node
+from basalt_compile.graph.sizes import Size
+from basalt_compile.passes.access import Access
+from basalt_compile.schedule import Home, Schedule
+from basalt_compile.schedule.groups import Group
+from basalt_compile.targets import Target
+
+TASK_WORK = 1 << 16  # about a microsecond, against some ten nanoseconds to claim a task
+SCALAR_WORK = 8  # what an operation costs outside a vector
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A kernel, decided: `templates/kernels/<template>.c.j2` spells its body from `values`."""
+
+    template: str
+    values: Mapping[str, Any]
+    tasks: Size
+    work: Size
+    flops: Size = 0
+    helpers: Mapping[str, Plan] = field(default_factory=dict)  # functions that it calls, by name
+
+
+@dataclass
+class Pointer:
+    """A kernel's parameter for one buffer."""
+
+    name: str
+    type: str
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop's variable and bounds, in C."""
+
+    index: str
+    start: str
+    end: str
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Loops shared among tasks: a task works out `constants` from its number, and then runs `loops`."""
+
+    tasks: Size
+    constants: Sequence[tuple[str, str]]
+    loops: Sequence[Loop]
+
+
+@dataclass
+class Site:
+    """A group in its schedule, for which a kernel is being planned. It collects the kernel's parameters."""
+
+    group: Group
+    schedule: Schedule
+    target: Target
+    size: spelling.Sizes
+    pointers: dict[Home, Pointer] = field(default_factory=dict)
+
+    def pointer(self, node: Node, written: bool = False) -> str:
+        """The parameter that points at a node's elements. Only parameters end in an underscore and a number."""
+        home = self.schedule.home_of(node)
+        if home not in self.pointers:
+            stem = spelling.word(describe.short_name(node), "tensor")
+            self.pointers[home] = Pointer(f"{stem}_{len(self.pointers)}", spelling.c_type(node.dtype))
+        self.pointers[home].written |= written
+        return self.pointers[home].name
+
+    def start_of(self, access: Access) -> str:
+        """A pointer to the first element of a walk."""
+        pointer = self.pointer(access.source)
+        return pointer if access.layout.offset == 0 else f"({pointer} + {self.size(access.layout.offset)})"
+
+    def nest(self, axes: Mapping[str, Size], step_work: int, granule: int = 1) -> Nest:
+        """Cut loops into tasks. One axis is cut into chunks; the last only at multiples of `granule`."""
+        names, lengths = list(axes), list(axes.values())
+        cut = len(names) - 1
+        while cut > 0 and step_work * sizes.estimate(lengths[cut]) <= TASK_WORK:
+            step_work, cut, granule = step_work * sizes.estimate(lengths[cut]), cut - 1, 1
+        loops = [Loop(name, "0", self.size(length)) for name, length in axes.items()]
+        if not names:
+            return Nest(1, [], [])
+        length, chunk = lengths[cut], max(TASK_WORK // max(step_work, 1), 1)
+        if isinstance(length, int):
+            chunk = -(-length // -(-length // chunk))
+        chunk = -(-chunk // granule) * granule
+        counts = [*lengths[:cut], sizes.ceil_divide(length, chunk)]
+        if sizes.product(counts) == 1:
+            return Nest(1, [], loops)
+        *digits, part = self.size.digits("task", counts)
+        bounds = [
+            ("first", self.size.index([(part, chunk)])),
+            ("end", f"size_min(first + {chunk}, {self.size(length)})"),
+        ]
+        constants = [*zip(names, digits, strict=False), *bounds]
+        return Nest(sizes.product(counts), constants, [Loop(names[cut], "first", "end"), *loops[cut + 1 :]])

@@ -1,0 +1,198 @@
+"""A C program: routines that run schedules, over one set of kernels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from basalt_compile.codegen import contraction, describe, loop, spelling, standalone
+from basalt_compile.codegen.kernel import Plan, Site
+from basalt_compile.codegen.rendering import amalgamate, indented, render
+from basalt_compile.graph import sizes, validation
+from basalt_compile.graph.node import Family, Node
+from basalt_compile.graph.sizes import Size
+from basalt_compile.passes.access import is_literal
+from basalt_compile.schedule import External, Home, Schedule
+from basalt_compile.schedule.groups import Group
+from basalt_compile.schedule.memory import Temporary
+from basalt_compile.targets import Target
+
+SHARED_PHASE_WORK = 1 << 17  # a phase with less stays on the calling thread
+SHARED_CALL_WORK = 1 << 20  # and so does every phase of a call with less
+UNIT_BYTES = 12_000  # of kernels; less does not pay for another run of the compiler
+
+
+@dataclass(frozen=True)
+class CFunction:
+    """A kernel, or a function that kernels call."""
+
+    name: str
+    title: str
+    parameters: str
+    body: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a kernel."""
+
+    kernel: CFunction
+    group: Group
+    layer: str
+    title: str
+    phase: int
+    arguments: Sequence[str]
+    tasks: Size
+    work: Size
+    flops: Size
+
+    @property
+    def bytes(self) -> Size:
+        """What it reads and writes, counting each buffer once."""
+        read = {access.source for access in self.group.loads() if access.source.op.family is not Family.VIRTUAL}
+        written = sum((member.region or member.node).count * member.node.dtype.itemsize for member in self.group.stored)
+        return written + sum(node.count * node.dtype.itemsize for node in read if not is_literal(node))
+
+
+@dataclass(frozen=True)
+class Routine:
+    """`int NAME(executor, arrays, stored, dims, workspace)`; see `routine` in runtime_c/basalt_runtime.h."""
+
+    name: str
+    schedule: Schedule
+    dimensions: tuple[str, ...]
+    steps: Sequence[Step]
+    text: str
+
+
+def _plan(site: Site) -> Plan:
+    group, node = site.group, site.group.members[0].node
+    if group.contraction:
+        return contraction.plan_contraction(site)
+    if node.op.family is Family.STANDALONE:
+        return standalone.PLANNERS[node.op](site, node)
+    return standalone.plan_fill(site) if group.closed else loop.plan_loop(site)
+
+
+def _worth_sharing(work: Size, least: int, size: spelling.Sizes) -> str:
+    return str(int(work >= least)) if isinstance(work, int) else f"{size(work)} >= {least}"
+
+
+class Module:
+    """Collects routines. Identical kernels are emitted once, and the routines share one `stored` table."""
+
+    def __init__(self, target: Target, *, exported: bool = True) -> None:
+        self.target, self.exported = target, exported
+        self.size = spelling.Sizes()
+        self.stored: dict[Node, int] = {}
+        self.helpers: dict[str, str] = {}
+        self.kernels: dict[tuple[str, str], CFunction] = {}
+        self.routines: list[Routine] = []
+
+    def _address(self, home: Home, offsets: Mapping[Temporary, str]) -> str:
+        if not isinstance(home, External):
+            return f"(frame->workspace + {offsets[home]})"
+        index = self.stored.setdefault(home.key, len(self.stored)) if isinstance(home.key, Node) else home.key
+        return f"frame->{home.table}[{index}]"
+
+    def _step(self, group: Group, phase: int, schedule: Schedule, offsets: Mapping[Temporary, str]) -> Step:
+        site = Site(group, schedule, self.target, self.size)
+        plan = _plan(site)
+        for name, helper in plan.helpers.items():
+            if name not in self.helpers:
+                self.helpers[name] = indented(render(f"kernels/{helper.template}.c.j2", name=name, **helper.values))
+        body = indented(render(f"kernels/{plan.template}.c.j2", **plan.values), 1)
+        used = set(re.findall(r"\w+", body))
+        declared = {"task": ("isize task", "task")}
+        for home, pointer in site.pointers.items():
+            kind = f"{'' if pointer.written else 'const '}{pointer.type} *"
+            declared[pointer.name] = (
+                f"{kind}restrict {pointer.name}",
+                f"({pointer.type} *){self._address(home, offsets)}",
+            )
+        declared |= {name: (f"isize {name}", f"frame->{name}") for name in self.size.identifiers.values()}
+        needed = [pair for name, pair in declared.items() if name in used]
+        parameters, layer = ", ".join(parameter for parameter, _ in needed), describe.layer(group)
+        title = f"{layer}: {describe.formula(group)}" if layer else describe.formula(group)
+        name = "_".join(filter(None, [f"k{len(self.kernels)}", spelling.word(layer, ""), *describe.operations(group)]))
+        kernel = self.kernels.setdefault((parameters, body), CFunction(name, title, parameters, body))
+        return Step(
+            kernel, group, layer, title, phase, [argument for _, argument in needed], plan.tasks, plan.work, plan.flops
+        )
+
+    def add(self, name: str, schedule: Schedule, *, flush: bool = False) -> Routine:
+        """Add the routine that runs a schedule. With `flush`, it takes subnormals as zero."""
+        size, computation, below = self.size, schedule.computation, schedule.memory.below
+        dimensions = validation.input_dimensions(computation.inputs)
+        identifiers = [size.identifier(dimension) for dimension in dimensions]
+        fixed = all(isinstance(temporary.bytes, int) for temporary in below)
+        numbers = {temporary: index for index, temporary in enumerate(below)}
+        places = (
+            [] if fixed else [(size(each.bytes), [numbers[other] for other in lower]) for each, lower in below.items()]
+        )
+        starts = schedule.memory.offsets(sizes.estimate)
+        offsets = {each: str(starts[each]) if fixed else f"frame->starts[{numbers[each]}]" for each in below}
+
+        phases = [
+            [self._step(group, index, schedule, offsets) for group in groups]
+            for index, groups in enumerate(schedule.phases)
+        ]
+        steps = [step for phase in phases for step in phase]
+        checks: list[list[tuple[int, str, str]]] = [[] for _ in range(len(phases) + 1)]
+        for number, (check, (after, access)) in enumerate(zip(computation.checks, schedule.checks, strict=True), 1):
+            address = self._address(schedule.home_of(access.source), offsets)
+            checks[after].append((number, f"((const uint8_t *){address})[{size(access.layout.offset)}]", check.message))
+        text = render(
+            "routine.c.j2",
+            name=name,
+            exported=self.exported,
+            flush=flush,
+            dimensions=identifiers,
+            requirements=[(f"{size(r.left)} {r.relation} {size(r.right)}", r.reason) for r in computation.requirements],
+            places=places,
+            fixed_bytes=schedule.memory.workspace_bytes({}) if fixed else 0,
+            steps=steps,
+            phases=[
+                (
+                    [size(step.tasks) for step in phase],
+                    _worth_sharing(sum(step.work for step in phase), SHARED_PHASE_WORK, size),
+                )
+                for phase in phases
+            ],
+            checks=checks,
+            threaded=_worth_sharing(sum(step.work for step in steps), SHARED_CALL_WORK, size),
+        )
+        self.routines.append(Routine(name, schedule, dimensions, steps, text))
+        return self.routines[-1]
+
+    def _unit(self, defined: Sequence[CFunction], *, whole: bool, main: bool) -> str:
+        called = set(re.findall(r"\w+(?=\()", "".join(kernel.body for kernel in defined)))
+        return render(
+            "program.c.j2",
+            target=self.target,
+            headers=amalgamate("basalt_scalar.h", "basalt_math.h", "basalt_tile.h"),
+            linkage="static" if whole else '__attribute__((visibility("hidden")))',
+            helpers=[text for name, text in self.helpers.items() if name in called],
+            declared=list(self.kernels.values()) if main and not whole else [],
+            kernels=defined,
+            routines=self.routines if main else [],
+        )
+
+    def source(self) -> str:
+        """The program as one file that needs only the C library."""
+        return self._unit(list(self.kernels.values()), whole=True, main=True)
+
+    def units(self, most: int) -> list[str]:
+        """The program as up to `most` files that compile side by side. Kernels that share tiles stay together."""
+        kernels = sorted(self.kernels.values(), key=lambda kernel: re.findall(r"\btile_\w+(?=\()", kernel.body)[-1:])
+        total = sum(len(kernel.body) for kernel in kernels)
+        count = max(min(most, total // UNIT_BYTES), 1)
+        if count == 1:
+            return [self.source()]
+        shares: list[list[CFunction]] = [[] for _ in range(count)]
+        done = 0
+        for kernel in kernels:
+            shares[done * count // total].append(kernel)
+            done += len(kernel.body)
+        return [self._unit(share, whole=False, main=index == 0) for index, share in enumerate(shares)]

@@ -1,0 +1,64 @@
+"""The templates, the runtime's headers, and the tidying of what they produce."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from basalt_compile.codegen import spelling
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries these two folders inside the package; a checkout has them beside it.
+_RESOURCES = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+
+
+@functools.cache
+def runtime_file(name: str) -> str:
+    """A file of runtime_c/."""
+    return (_RESOURCES / "runtime_c" / name).read_text(encoding="utf-8")
+
+
+def amalgamate(*names: str) -> str:
+    """Files of runtime_c/ as one text, with each of its own headers written out where it is first included."""
+    seen: set[str] = set()
+
+    def expand(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        return re.sub(r'#include "(.+)"\n', lambda match: expand(match[1]), runtime_file(name))
+
+    return "\n".join(map(expand, names))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_RESOURCES / "templates"),
+        undefined=jinja2.StrictUndefined,
+        autoescape=jinja2.select_autoescape(["html.j2"]),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters["comment"] = spelling.comment
+    return environment
+
+
+def render(template: str, /, **values: Any) -> str:
+    """A file of templates/, filled in."""
+    return _environment().get_template(template).render(values)
+
+
+def indented(code: str, depth: int = 0) -> str:
+    """C indented by its braces, with no blank lines. Templates nest to any depth, so they cannot indent themselves."""
+    lines = []
+    for line in filter(None, map(str.strip, code.splitlines())):
+        lines.append("    " * (depth - line.startswith("}")) + line)
+        depth += line.count("{") - line.count("}")
+    return "\n".join(lines)

@@ -1,0 +1,224 @@
+"""`compile`, and the function that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from basalt_compile import program
+from basalt_compile.errors import ErrorCode, ParameterError
+from basalt_compile.frontend import feeds
+from basalt_compile.frontend.graph import Graph
+from basalt_compile.frontend.tensor import StoredTensor, Tensor, lift, node_of
+from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.node import Node
+from basalt_compile.native import cache
+from basalt_compile.native.context import check_threads, common_context
+from basalt_compile.native.library import ffi
+from basalt_compile.ops import arithmetic, leaves, views
+from basalt_compile.ops.elementwise import cast
+from basalt_compile.passes.computation import Check, Computation
+from basalt_compile.passes.effects import choose_mode
+from basalt_compile.program import Executable, Extent
+
+MAX_REMEMBERED_SHAPES = 1024
+_address, _empty = ffi.from_buffer, np.empty
+
+
+class Optimizing(Protocol):
+    """What `compile` needs of an optimizer."""
+
+    parameters: list[StoredTensor]
+
+    def _updates(self, gradients: Mapping[Node, Node]) -> dict[Node, Node]:
+        """The next value of each parameter that has a gradient, and of the optimizer's own state."""
+
+
+@lift
+def _next_value(variable: Node, value: Node) -> Node:
+    name = variable.name or "a variable"
+    if not leaves.is_variable(variable):
+        raise ParameterError(f"only a state or a parameter can be updated, not {variable}")
+    if variable.dtype.kind != value.dtype.kind:
+        raise ParameterError(f"{name} is {variable.dtype}, but its update is {value.dtype}: convert it with astype")
+    return views.assume_shape(cast(value, variable.dtype), variable.shape, f"the update of {name}")
+
+
+def build_computation(
+    graph: Graph, optimizer: Optimizing | None, updates: Mapping[Node, Node], training: bool
+) -> Computation:
+    """All that one call does: the graph in one mode, the user's updates, and the optimizer's step."""
+    roots = choose_mode([*graph._output_nodes, *updates.values()], training)
+    count = len(graph.outputs)
+    outputs, changes, checks = roots[:count], dict(zip(updates, roots[count:], strict=True)), []
+    if optimizer is not None:
+        if not outputs:
+            raise ParameterError("with an optimizer, the first output must be the loss")
+        steps = optimizer._updates(program.trainable_gradients(outputs[0], [p._node for p in optimizer.parameters]))
+        if shared := changes.keys() & steps.keys():
+            raise ParameterError(f"the optimizer updates {shared.pop().name or 'a parameter'}, so `updates` cannot too")
+        changes |= steps
+        message = "the loss is not finite, so nothing was updated: check the data for NaN, or lower the learning rate"
+        checks.append(Check(views.reshape(arithmetic.isfinite(outputs[0]), ()), ErrorCode.GRAPH_ERROR, message))
+    return Computation(graph._input_nodes, tuple(outputs), tuple(changes.items()), tuple(checks))
+
+
+class Memory:
+    """The native memory that a function uses."""
+
+    def __init__(self, executable: Executable, variables: Sequence[Node]) -> None:
+        self._executable = executable
+        sizes = [(node.op, node.attrs["variable"].bytes) for node in variables]
+        self.parameter_bytes: int = sum(size for op, size in sizes if op is leaves.PARAMETER)
+        self.state_bytes: int = sum(size for op, size in sizes if op is leaves.STATE)
+
+    def workspace_bytes(self, /, **dims: int) -> int:
+        """The size of one call's temporaries, given each named dimension."""
+        names = self._executable.program.run.dimensions
+        if set(dims) != set(names) or not all(
+            isinstance(size, int | np.integer) and size >= 0 for size in dims.values()
+        ):
+            raise ParameterError(f"workspace_bytes needs a size for each of {list(names)}, but was given {dims}")
+        return self._executable.extent({name: int(size) for name, size in dims.items()}).workspace_bytes
+
+
+class Function:
+    """A compiled graph. Call it with arrays, by position or by name; several threads may call it at once."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        optimizer: Optimizing | None = None,
+        updates: Mapping[Any, Any] | None = None,
+        training: bool | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if optimizer is not None and not hasattr(optimizer, "_updates"):
+            raise ParameterError(f"optimizer must be one from basalt_compile.optim, not {type(optimizer).__name__}")
+        self.graph, self.optimizer = graph, optimizer
+        self.training = optimizer is not None if training is None else bool(training)
+        self._threads = None if threads is None else check_threads(threads)
+        self._updates = {
+            node_of(key, "each key of updates"): _next_value(key, value)._node for key, value in (updates or {}).items()
+        }
+        self._computation = build_computation(graph, optimizer, self._updates, self.training)
+        variables = program.variables_of(self._computation)
+        owners = [
+            *(tensor._context for tensor in graph.outputs),
+            *(node.attrs["variable"].context for node in variables),
+        ]
+        context = common_context(owners)
+        generated = program.generate(self._computation, program.current_options(), flush=optimizer is not None)
+        self._executable = Executable(generated, context, self._threads)
+        self.memory = Memory(self._executable, variables)
+        self._extents: dict[Any, Extent] = {}
+        self._invoke = self._executable.invoke
+        self._single = len(graph.outputs) == 1 and graph._output_names is None
+
+    @property
+    def source(self) -> str:
+        """The C that a call runs."""
+        return self._executable.program.source
+
+    @property
+    def source_path(self) -> Path:
+        """The file in the cache that holds `source`."""
+        return self._executable.entry / cache.SOURCE
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        """Run once. One output gives an array, several a tuple, a dict a dict; `out=` takes arrays in the same form."""
+        # Small models spend longer here than in C, so arrays like those of an earlier call are not checked again.
+        try:
+            extent = self._extents[tuple([(type(a), a.shape, a.dtype, a.flags.num) for a in arrays])]
+        except (KeyError, AttributeError, TypeError):
+            return self._call_with_checks(arrays, named)
+        if named:
+            return self._call_with_checks(arrays, named)
+        if not self._single:
+            return self.graph._packaged(self._run(extent, arrays, [_empty(*output) for output in extent.outputs]))
+        result = _empty(*extent.outputs[0])
+        if status := self._invoke(extent.handle, [*map(_address, arrays), _address(result)]):
+            raise self._executable.error(status, extent)
+        return result
+
+    def _run(self, extent: Extent, inputs: Sequence[Array], outputs: list[Array]) -> list[Array]:
+        if status := self._invoke(extent.handle, [*map(_address, inputs), *map(_address, outputs)]):
+            raise self._executable.error(status, extent)
+        return outputs
+
+    def _extent_for(self, inputs: Sequence[Array]) -> Extent:
+        key = tuple((type(array), array.shape, array.dtype, array.flags.num) for array in inputs)
+        if (extent := self._extents.get(key)) is None:
+            extent = self._executable.extent(feeds.read_dimensions(self._computation.inputs, [a.shape for a in inputs]))
+            if len(self._extents) >= MAX_REMEMBERED_SHAPES:
+                self._extents.clear()
+            self._extents[key] = extent
+        return extent
+
+    def _call_with_checks(self, positional: Sequence[Any], named: dict[str, Any]) -> Any:
+        nodes = self._computation.inputs
+        out = None if any(node.name == "out" for node in nodes[len(positional) :]) else named.pop("out", None)
+        inputs = feeds.as_arrays(nodes, self.graph._in_order(positional, named))
+        extent = self._extent_for(inputs)
+        if out is None:
+            return self.graph._packaged(self._run(extent, inputs, [_empty(*output) for output in extent.outputs]))
+        if isinstance(out, Mapping):
+            out = [out.get(name) for name in self.graph._output_names or ()]
+        given = list(out) if isinstance(out, list | tuple) else [out]
+        feeds.check_outputs(given, extent.outputs)
+        direct = [
+            array if feeds.takes_result_directly(array, inputs) else _empty(array.shape, array.dtype) for array in given
+        ]
+        for array, result in zip(given, self._run(extent, inputs, direct), strict=True):
+            if result is not array:
+                array[...] = result
+        return self.graph._packaged(given)
+
+    def export(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        name: str,
+        target: str = "portable",
+        threads: int = 1,
+        max_dims: Mapping[str, int] | None = None,
+    ) -> Path:
+        """Write this function as standalone C, under the name `NAME_run`; see `basalt_compile.export`."""
+        from basalt_compile.frontend import exporting
+
+        return exporting.export({"run": self}, directory, name=name, target=target, threads=threads, max_dims=max_dims)
+
+    def load_state(self, path: str | os.PathLike[str]) -> None:
+        """Take over the state that an export of this function has written to a file."""
+        from basalt_compile.frontend import exporting
+
+        exporting.load_state(self, path)
+
+    def __repr__(self) -> str:
+        return f"<Function of {self.graph}>"
+
+
+def compile(
+    inputs: Graph | Tensor | Sequence[Tensor],
+    outputs: Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None = None,
+    *,
+    optimizer: Optimizing | None = None,
+    updates: Mapping[Any, Any] | None = None,
+    training: bool | None = None,
+    threads: int | None = None,
+) -> Function:
+    """Compile a graph, given as a `Graph` or as its inputs and outputs, into one C function.
+
+    With an `optimizer`, the first output is the loss and each call takes one step; outputs are those from before the
+    step. `updates` maps a state or a parameter to its next value. `training` decides what dropout and batch norm do,
+    and is true by default only with an optimizer. `threads` is the context's by default.
+    """
+    if isinstance(inputs, Graph) != (outputs is None):
+        raise ParameterError("compile takes either a Graph, or inputs and outputs")
+    graph = inputs if isinstance(inputs, Graph) else Graph(inputs, outputs if outputs is not None else [])
+    return Function(graph, optimizer=optimizer, updates=updates, training=training, threads=threads)

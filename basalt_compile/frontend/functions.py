@@ -1,0 +1,167 @@
+"""The public functions of tensors. Each is documented where it is defined, in `ops`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from basalt_compile import autodiff
+from basalt_compile.frontend import leaves
+from basalt_compile.frontend.tensor import Tensor, derived, lift, node_of
+from basalt_compile.native import context
+from basalt_compile.ops import (
+    activations,
+    arithmetic,
+    assembly,
+    contraction,
+    convolution,
+    effects,
+    indexing,
+    losses,
+    normalization,
+    pooling,
+    random,
+    reductions,
+    slicing,
+    transcendental,
+    views,
+)
+from basalt_compile.ops import attention as attending
+
+add = lift(arithmetic.add)
+subtract = lift(arithmetic.subtract)
+multiply = lift(arithmetic.multiply)
+divide = lift(arithmetic.divide)
+negative = lift(arithmetic.negative)
+floor_divide = lift(arithmetic.floor_divide)
+remainder = lift(arithmetic.remainder)
+maximum = lift(arithmetic.maximum)
+minimum = lift(arithmetic.minimum)
+abs = lift(arithmetic.absolute)
+sign = lift(arithmetic.sign)
+floor = lift(arithmetic.floor)
+ceil = lift(arithmetic.ceil)
+round = lift(arithmetic.rint)
+square = lift(arithmetic.square)
+reciprocal = lift(arithmetic.reciprocal)
+clip = lift(arithmetic.clip)
+where = lift(arithmetic.where)
+equal = lift(arithmetic.equal)
+not_equal = lift(arithmetic.not_equal)
+less = lift(arithmetic.less)
+less_equal = lift(arithmetic.less_equal)
+greater = lift(arithmetic.greater)
+greater_equal = lift(arithmetic.greater_equal)
+logical_and = lift(arithmetic.logical_and)
+logical_or = lift(arithmetic.logical_or)
+logical_xor = lift(arithmetic.logical_xor)
+logical_not = lift(arithmetic.logical_not)
+isnan = lift(arithmetic.isnan)
+isinf = lift(arithmetic.isinf)
+isfinite = lift(arithmetic.isfinite)
+
+power = lift(transcendental.power)
+sqrt = lift(transcendental.sqrt)
+exp = lift(transcendental.exp)
+expm1 = lift(transcendental.expm1)
+log = lift(transcendental.log)
+log1p = lift(transcendental.log1p)
+log2 = lift(transcendental.log2)
+log10 = lift(transcendental.log10)
+sin = lift(transcendental.sin)
+cos = lift(transcendental.cos)
+tan = lift(transcendental.tan)
+sinh = lift(transcendental.sinh)
+cosh = lift(transcendental.cosh)
+tanh = lift(transcendental.tanh)
+arcsin = lift(transcendental.arcsin)
+arccos = lift(transcendental.arccos)
+arctan = lift(transcendental.arctan)
+arctan2 = lift(transcendental.arctan2)
+arcsinh = lift(transcendental.arcsinh)
+arccosh = lift(transcendental.arccosh)
+arctanh = lift(transcendental.arctanh)
+erf = lift(transcendental.erf)
+
+sum = lift(reductions.sum)
+prod = lift(reductions.prod)
+mean = lift(reductions.mean)
+var = lift(reductions.var)
+std = lift(reductions.std)
+max = lift(reductions.max)
+min = lift(reductions.min)
+argmax = lift(reductions.argmax)
+argmin = lift(reductions.argmin)
+any = lift(reductions.any)
+all = lift(reductions.all)
+
+reshape = lift(views.reshape)
+transpose = lift(views.transpose)
+moveaxis = lift(views.moveaxis)
+swapaxes = lift(views.swapaxes)
+expand_dims = lift(views.expand_dims)
+squeeze = lift(views.squeeze)
+broadcast_to = lift(views.broadcast_to)
+flip = lift(views.flip)
+full = lift(views.full)
+zeros_like = lift(views.zeros_like)
+ones_like = lift(views.ones_like)
+concatenate = lift(assembly.concatenate)
+stack = lift(assembly.stack)
+split = lift(slicing.split)
+pad = lift(slicing.pad)
+tile = lift(slicing.tile)
+repeat = lift(slicing.repeat)
+arange = lift(slicing.arange)
+tril = lift(slicing.tril)
+triu = lift(slicing.triu)
+
+take = lift(indexing.take)
+take_along_axis = lift(indexing.take_along_axis)
+sort = lift(indexing.sort)
+argsort = lift(indexing.argsort)
+top_k = lift(indexing.top_k)
+cumsum = lift(indexing.cumsum)
+matmul = lift(contraction.matmul)
+einsum = lift(contraction.einsum)
+
+relu = lift(activations.relu)
+leaky_relu = lift(activations.leaky_relu)
+gelu = lift(activations.gelu)
+silu = lift(activations.silu)
+sigmoid = lift(activations.sigmoid)
+softplus = lift(activations.softplus)
+softmax = lift(activations.softmax)
+log_softmax = lift(activations.log_softmax)
+logsumexp = lift(activations.logsumexp)
+
+conv1d = lift(convolution.conv1d)
+conv2d = lift(convolution.conv2d)
+conv_transpose2d = lift(convolution.conv_transpose2d)
+max_pool2d = lift(pooling.max_pool2d)
+avg_pool2d = lift(pooling.avg_pool2d)
+layer_norm = lift(normalization.layer_norm)
+group_norm = lift(normalization.group_norm)
+attention = lift(attending.attention)
+
+mse = lift(losses.mse)
+l1_loss = lift(losses.l1_loss)
+smooth_l1_loss = lift(losses.smooth_l1_loss)
+cross_entropy = lift(losses.cross_entropy)
+bce_with_logits = lift(losses.bce_with_logits)
+stop_gradient = lift(effects.stop_gradient)
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """In training, `x` with each element zeroed with probability p and the rest scaled up; in inference, `x`."""
+    with (x._context or context.current()).as_current():
+        key = leaves.state(context.current().next_seed(), "dropout_key", "uint64")
+    return derived(random.dropout(node_of(x), p, key._node), [x, key])
+
+
+def grad(y: Tensor, wrt: Tensor | Sequence[Tensor]) -> Any:
+    """The gradient of the scalar `y` with respect to a tensor, or a list of gradients for a list of tensors."""
+    tensors = [wrt] if isinstance(wrt, Tensor) else list(wrt)
+    found = autodiff.grad(node_of(y, "grad: y"), [node_of(tensor, "grad: each of wrt") for tensor in tensors])
+    gradients = [derived(node, [y, *tensors]) for node in found]
+    return gradients[0] if isinstance(wrt, Tensor) else gradients

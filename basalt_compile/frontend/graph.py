@@ -1,0 +1,109 @@
+"""A graph with its inputs and outputs named: a model that can be compiled, shown, saved, or applied like a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from basalt_compile.errors import GraphError, ParameterError, ShapeError
+from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived, node_of
+from basalt_compile.graph import validation, walk
+from basalt_compile.graph.node import Node
+from basalt_compile.graph.sizes import Size, Symbolic
+from basalt_compile.ops import leaves, views
+
+
+def _listed(tensors: Any, what: str) -> list[Tensor]:
+    items = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+    for item in items:
+        node_of(item, what)
+    return items
+
+
+class Graph:
+    """Outputs, as a function of inputs. `outputs` is a tensor, a sequence of them, or a dict."""
+
+    def __init__(
+        self, inputs: Tensor | Sequence[Tensor], outputs: Tensor | Sequence[Tensor] | Mapping[str, Tensor]
+    ) -> None:
+        self._output_names = tuple(outputs) if isinstance(outputs, Mapping) else None
+        self._inputs = _listed(inputs, "each input")
+        self._outputs = _listed(list(outputs.values()) if isinstance(outputs, Mapping) else outputs, "each output")
+        validation.validate(self._input_nodes, self._output_nodes)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The inputs, in the order in which a call gives them."""
+        return list(self._inputs)
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """The outputs."""
+        return list(self._outputs)
+
+    @property
+    def _input_nodes(self) -> tuple[Node, ...]:
+        return tuple(tensor._node for tensor in self._inputs)
+
+    @property
+    def _output_nodes(self) -> tuple[Node, ...]:
+        return tuple(tensor._node for tensor in self._outputs)
+
+    def parameters(self) -> list[StoredTensor]:
+        """The parameters that the outputs depend on, in the order of their use."""
+        return [
+            cast(StoredTensor, derived(node))
+            for node in walk.ordered(self._output_nodes)
+            if node.op is leaves.PARAMETER
+        ]
+
+    def _packaged(self, results: Sequence[Any]) -> Any:
+        """One result as itself, several as a tuple, and named ones as a dict."""
+        if self._output_names is not None:
+            return dict(zip(self._output_names, results, strict=True))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """A call's arguments, one for each input."""
+        names = [str(tensor.name) for tensor in self._inputs]
+        rest, expected = names[len(positional) :], f"the inputs are {', '.join(map(repr, names)) or 'none'}"
+        if len(positional) > len(names):
+            raise ParameterError(f"{len(positional)} values were given, but {expected}")
+        for name in named:
+            if name not in rest:
+                raise ParameterError(
+                    f"{name!r} was given twice" if name in names else f"there is no input {name!r}: {expected}"
+                )
+        if missing := [repr(name) for name in rest if name not in named]:
+            raise ParameterError(f"no value was given for {', '.join(missing)}: {expected}")
+        return [*positional, *(named[name] for name in rest)]
+
+    def _apply(self, *operands: Node) -> list[Node]:
+        dims: dict[str, Size] = {}
+        for node, operand in zip(self._input_nodes, operands, strict=True):
+            if operand.dtype != node.dtype:
+                raise ParameterError(
+                    f"the input {node.name!r} is {node.dtype}, but was given {operand.dtype}: use astype"
+                )
+            if operand.rank != node.rank:
+                raise ShapeError(f"the input {node.name!r} is {node.shape}, but was given {operand.shape}")
+            for size, given in zip(node.shape, operand.shape, strict=True):
+                if isinstance(size, Symbolic) and size.name:
+                    dims.setdefault(size.name, given)
+        replacements = {
+            node: views.assume_shape(operand, walk.resized(node.shape, dims), f"the input {node.name!r}")
+            for node, operand in zip(self._input_nodes, operands, strict=True)
+        }
+        return walk.substitute(self._output_nodes, replacements, dims)
+
+    def __call__(self, /, *tensors: Any, **named: Any) -> Any:
+        """Apply the graph to other tensors, by position or by name. The result shares the graph's parameters."""
+        operands = self._in_order(tensors, named)
+        if not all(isinstance(operand, Tensor) for operand in operands):
+            raise GraphError("a graph is applied to tensors: to run it on arrays, compile it first")
+        return self._packaged(
+            [derived(node, [*operands, *self._outputs]) for node in self._apply(*map(node_of, operands))]
+        )
+
+    def __repr__(self) -> str:
+        return f"Graph({list(self._input_nodes)} -> {list(self._output_nodes)})"

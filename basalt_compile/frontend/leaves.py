@@ -1,0 +1,45 @@
+"""The tensors that a graph starts from."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from basalt_compile.errors import ParameterError
+from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived
+from basalt_compile.graph import dtypes
+from basalt_compile.graph.node import Op
+from basalt_compile.native import context
+from basalt_compile.native.variable import Variable
+from basalt_compile.ops import leaves
+
+
+def input(name: str, shape: Any, dtype: Any = "float32") -> Tensor:
+    """A value that each call supplies. A string in the shape names a dimension whose size may differ between calls."""
+    return derived(leaves.placeholder(name, shape, dtype))
+
+
+def constant(array: Any, dtype: Any = None) -> Tensor:
+    """A copy of an array, as a fixed value. Without a dtype, floating-point data becomes float32."""
+    return derived(leaves.constant(array, dtype))
+
+
+def _stored(op: Op, array: Any, name: str | None, dtype: Any) -> StoredTensor:
+    if name is not None and not isinstance(name, str):
+        raise ParameterError(f"a {op.name}'s name must be a string, not {name!r}")
+    value = dtypes.to_array(array, dtype, what=f"a {op.name}")
+    return cast(StoredTensor, derived(op.make(variable=Variable.holding(context.current(), value, name))))
+
+
+def parameter(array: Any, name: str | None = None, dtype: Any = None) -> StoredTensor:
+    """A value to train, starting as a copy of an array."""
+    return _stored(leaves.PARAMETER, array, name, dtype)
+
+
+def state(array: Any, name: str | None = None, dtype: Any = None) -> StoredTensor:
+    """A value that is kept between calls but not trained; `compile(updates=...)` says how it changes."""
+    return _stored(leaves.STATE, array, name, dtype)
+
+
+def seed(n: int) -> None:
+    """Seed the current context, from which layers draw their first weights and dropout its masks."""
+    context.current().reseed(n)

@@ -1,0 +1,1 @@
+"""Nodes, their dtypes, sizes and shapes, and walks over them."""

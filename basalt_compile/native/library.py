@@ -1,0 +1,50 @@
+"""Loading shared libraries with cffi: the runtime, and compiled programs."""
+
+from __future__ import annotations
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import cffi
+
+from basalt_compile.codegen.rendering import amalgamate, runtime_file
+from basalt_compile.errors import CompileError
+from basalt_compile.native import cache
+
+RUN, PREPARE = "basalt_run", "basalt_prepare"  # the routines of a compiled program
+
+ffi: Any = cffi.FFI()
+ffi.cdef(runtime_file("basalt_runtime.h"))
+_runtime: list[Any] = []
+_runtime_lock = threading.Lock()
+
+
+def _open(entry: Path, declared: Any) -> Any:
+    try:
+        return declared.dlopen(str(entry / cache.LIBRARY))
+    except OSError as error:
+        advice = "set BASALT_CACHE_DIR to a folder from which programs may run"
+        raise CompileError(f"cannot load compiled code from {entry.parent}: {advice} ({error})") from error
+
+
+class Library:
+    """A compiled program, loaded until this object is dropped."""
+
+    def __init__(self, entry: Path) -> None:
+        own = cffi.FFI()  # an FFI keeps every library that it opens
+        own.cdef(f"void {RUN}(void); void {PREPARE}(void);")
+        self._symbols = _open(entry, own)
+
+    def routine(self, name: str) -> Any:
+        """The address of `RUN` or `PREPARE`."""
+        return ffi.cast("routine", getattr(self._symbols, name))
+
+
+def runtime() -> Any:
+    """The runtime library. There is one in a process, built on first use."""
+    if not _runtime:
+        with _runtime_lock:
+            if not _runtime:
+                _runtime.append(_open(cache.build(amalgamate("basalt_runtime.c")), ffi))
+    return _runtime[0]

@@ -1,0 +1,64 @@
+"""Counter-based random numbers: a draw is a hash of a key and a position, so threads and fusion cannot change it."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from basalt_compile.errors import ParameterError
+from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.node import Node
+from basalt_compile.graph.shapes import Shape
+from basalt_compile.ops import arithmetic, effects, leaves, views
+from basalt_compile.ops.elementwise import cast, elementwise, in_floats
+
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # 2**64 / φ: odd, so a key takes every value before it repeats
+
+
+def _scramble(x: Array) -> Array:
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _uniform_reference(position: Array, low: Array, high: Array) -> Any:
+    return (_scramble(_scramble(position ^ low) + high) >> 8) * 2.0**-24
+
+
+# Two rounds of MurmurHash3's finaliser, each keyed by half of the key. The top 24 bits give a float in [0, 1).
+hash_uniform = elementwise(
+    "hash_uniform",
+    _uniform_reference,
+    c={"u": "hash_uniform({0}, {1}, {2})"},
+    vector={"uint32": "vec_hash_uniform({0}, {1}, {2})"},
+    result=dtypes.FLOAT32,
+    cost=10,
+)
+
+
+def uniform(key: Node, shape: Shape) -> Node:
+    """float32 draws in [0, 1). `key` is a rank-0 uint64 state, which each call that draws moves on."""
+    current = effects.with_update(key, key, key + GOLDEN_GAMMA)
+    low, high = (cast(half, dtypes.UINT32) for half in (current, arithmetic.right_shift(current, 32)))
+    return hash_uniform(
+        views.reshape(leaves.iota(sizes.product(shape), dtypes.UINT32), shapes.as_shape(shape)), low, high
+    )
+
+
+def check_probability(p: float) -> float:
+    """`p`, if dropout can use it."""
+    if not isinstance(p, numbers.Real) or not 0 <= p <= 1:
+        raise ParameterError(f"dropout: p must be from 0 to 1, not {p!r}")
+    return p
+
+
+def dropout(x: Node, p: float, key: Node, switch: effects.Switch | None = None) -> Node:
+    """In training, `x` with each element zeroed with probability p and the rest scaled up; in inference, `x`."""
+    if check_probability(p) == 0:
+        return x
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    kept = uniform(key, x.shape) >= p
+    return in_floats(x, lambda x: effects.by_mode(x * cast(kept, x.dtype) * scale, x, switch))

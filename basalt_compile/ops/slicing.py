@@ -1,0 +1,209 @@
+"""NumPy's indexing, and the functions that cut, repeat and extend a tensor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
+from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
+from basalt_compile.graph.sizes import Size, Symbolic
+from basalt_compile.ops import arithmetic, assembly, indexing, leaves, views
+from basalt_compile.ops.elementwise import cast, common_dtype
+
+
+def _from_start(index: Size, length: Size) -> Size:
+    """A negative index counts from the end. The sign of a symbolic one may be known only at run time."""
+    return index + length * sizes.minimum(sizes.maximum(-index, 0), 1)
+
+
+def slice_range(x: Node, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Node:
+    """x[start:stop:step] along one axis, with Python's clamping."""
+    if step == 0:
+        raise ParameterError("a slice's step must not be 0")
+    length = x.shape[axis]
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def bound(index: Size | None, default: Size) -> Size:
+        if index is None:
+            return default
+        if isinstance(index, int) and abs(index) >= MAX_TENSOR_BYTES:  # beyond any length
+            return high if index > 0 else low
+        if sizes.never_negative(index):
+            return sizes.minimum(index, high)
+        clamped = sizes.maximum(_from_start(index, length), low)
+        return clamped if isinstance(index, int) else sizes.minimum(clamped, high)
+
+    first, last = (bound(start, low), bound(stop, high)) if step > 0 else (bound(start, high), bound(stop, low))
+    span = last - first if step > 0 else first - last
+    if start is not None and stop is not None:
+        span = sizes.maximum(span, 0)
+    step = max(-MAX_TENSOR_BYTES, min(step, MAX_TENSOR_BYTES))
+    count = sizes.ceil_divide(span, abs(step))
+    return views.slice_axis(x, axis, first, count, 1 if count in (0, 1) else step)
+
+
+def _slice_item(x: Node, axis: int, item: slice) -> Node:
+    if any(isinstance(part, Node) for part in (item.start, item.stop, item.step)):
+        raise UnsupportedError("a slice's bounds cannot be tensors, since the shape would depend on data: use take")
+    start, stop = (None if part is None else shapes.as_size(part) for part in (item.start, item.stop))
+    return slice_range(x, axis, start, stop, 1 if item.step is None else shapes.as_integer(item.step, "a slice's step"))
+
+
+def _pick(x: Node, axis: int, item: Any) -> Node:
+    length = x.shape[axis]
+    index = item if isinstance(item, Symbolic) else shapes.as_integer(item, "an index that is not a slice or a tensor")
+    if isinstance(index, int) and isinstance(length, int) and not -length <= index < length:
+        raise ParameterError(f"the index {index} is out of range for an axis of length {length}")
+    return views.slice_axis(x, axis, _from_start(index, length), 1)
+
+
+def _gather_axes(x: Node, chosen: dict[int, Node], adjacent: bool) -> Node:
+    """Index several axes at once. As in NumPy, the indices' axes go first unless they stand side by side."""
+    if any(indices.dtype == dtypes.BOOL for indices in chosen.values()):
+        raise UnsupportedError("indexing by a mask gives a shape that depends on data: use where")
+    axes = list(chosen)
+    if len(axes) == 1:
+        return indexing.take(x, chosen[axes[0]], axes[0])
+    lengths = tuple(x.shape[axis] for axis in axes)
+    flat = arithmetic.add_all(
+        [
+            indexing.from_start(chosen[axis], x.shape[axis], f"an index for axis {axis} of {x.shape}") * stride
+            for axis, stride in zip(axes, shapes.dense_strides(lengths), strict=True)
+        ]
+    )
+    place = axes[0] if adjacent else 0
+    rest = [axis for axis in range(x.rank) if axis not in chosen]
+    x = views.transpose(x, rest[:place] + axes + rest[place:])
+    merged = views.reshape(x, (*x.shape[:place], sizes.product(lengths), *x.shape[place + len(axes) :]))
+    return indexing.GATHER.make(merged, flat, axis=place)
+
+
+def getitem(x: Node, key: Any) -> Node:
+    """x[key], where the key holds integers, slices, None, an ellipsis and integer tensors."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    used = sum(item is not None and item is not Ellipsis for item in items)
+    if used > x.rank or sum(item is Ellipsis for item in items) > 1:
+        raise ShapeError(f"{x.describe('the tensor')}, so it takes at most {x.rank} indices and one ellipsis")
+    advanced = any(isinstance(item, Node) for item in items)
+    chosen: dict[int, Node] = {}
+    places = []
+    axis = 0
+    for place, item in enumerate(items):
+        if item is Ellipsis:
+            axis += len(x.shape) - axis - sum(later is not None for later in items[place + 1 :])
+            continue
+        if item is None:
+            x = views.expand_dims(x, axis)
+        elif isinstance(item, slice):
+            x = _slice_item(x, axis, item)
+        elif advanced:
+            chosen[axis] = item if isinstance(item, Node) else leaves.scalar(shapes.as_size(item), dtypes.INT64)
+            places.append(place)
+        else:
+            x = views.squeeze(_pick(x, axis, item), axis)
+            continue
+        axis += 1
+    return _gather_axes(x, chosen, places[-1] - places[0] == len(places) - 1) if chosen else x
+
+
+def split(x: Node, indices_or_sections: int | Sequence[Size], axis: int = 0) -> list[Node]:
+    """`x` cut along an axis: into that many equal parts, or before each of those positions."""
+    axis = shapes.as_axis(axis, x.rank, "split")
+    if isinstance(indices_or_sections, Sequence):
+        bounds = [None, *shapes.as_sizes(indices_or_sections), None]
+        return [slice_range(x, axis, start, stop) for start, stop in itertools.pairwise(bounds)]
+    sections, length = shapes.as_integer(indices_or_sections, "split: the number of sections"), x.shape[axis]
+    if sections < 1 or (isinstance(length, int) and length % sections):
+        raise ShapeError(f"split: an axis of length {length} does not divide into {sections} equal parts")
+    part = length // sections
+    x = views.assume_shape(x, shapes.replaced(x.shape, axis, part * sections), f"split into {sections} equal parts")
+    return [views.slice_axis(x, axis, part * index, part) for index in range(sections)]
+
+
+def _border_sources(length: Size, before: Size, after: Size, mode: str) -> Node:
+    """For each position of a padded axis, the position that it copies."""
+    position = leaves.iota(before + length + after) - before
+    if mode == "edge":
+        return arithmetic.clip(position, 0, length - 1)
+    if mode == "wrap":
+        return arithmetic.remainder(position, length)
+    turn = 2 * length - 2 if mode == "reflect" else 2 * length - 1
+    phase = arithmetic.remainder(position, turn if mode == "reflect" else turn + 1)
+    return arithmetic.minimum(phase, turn - phase)
+
+
+def pad(x: Node, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Node:
+    """`x` extended by a width, a (before, after) pair, or a pair for each axis.
+
+    The mode is constant, edge, reflect, symmetric or wrap, as in NumPy.
+    """
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise ParameterError(f"pad: the mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}")
+    nested = isinstance(pad_width, Sequence) and all(isinstance(pair, Sequence) for pair in pad_width)
+    pairs = [shapes.as_shape(pair) for pair in (pad_width if nested else [pad_width])]
+    if len(pairs) not in (1, x.rank) or any(len(pair) not in (1, 2) for pair in pairs):
+        raise ShapeError(f"pad: {x.describe('the tensor')}, so give one (before, after) pair or {x.rank} of them")
+    widths = [(pair[0], pair[-1]) for pair in (pairs * x.rank if len(pairs) == 1 else pairs)]
+    if mode == "constant":
+        if isinstance(constant_values, Sequence):
+            raise UnsupportedError("pad: constant_values must be one value")
+        return assembly.pad_constant(x, widths, constant_values)
+    for axis, (before, after) in enumerate(widths):
+        if (before, after) != (0, 0):
+            x = indexing.take(x, _border_sources(x.shape[axis], before, after, mode), axis)
+    return x
+
+
+def tile(x: Node, reps: Any) -> Node:
+    """`x` repeated as a whole, `reps` times along each axis."""
+    counts = shapes.as_shape(reps)
+    rank = max(x.rank, len(counts))
+    pairs = list(zip((1,) * (rank - len(counts)) + counts, (1,) * (rank - x.rank) + x.shape, strict=True))
+    spaced = views.reshape(x, [size for _, length in pairs for size in (1, length)])
+    repeated = views.broadcast_to(spaced, [size for pair in pairs for size in pair])
+    return views.reshape(repeated, [count * length for count, length in pairs])
+
+
+def repeat(x: Node, repeats: Size, axis: int | None = None) -> Node:
+    """Each element repeated along an axis; with no axis, of the flattened tensor."""
+    if axis is None:
+        x, axis = views.reshape(x, (x.count,)), 0
+    axis, count = shapes.as_axis(axis, x.rank, "repeat"), shapes.as_size(repeats)
+    repeated = views.broadcast_to(views.expand_dims(x, axis + 1), shapes.replaced(x.shape, axis, x.shape[axis], count))
+    return views.reshape(repeated, shapes.replaced(x.shape, axis, x.shape[axis] * count))
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, *, dtype: Any = None) -> Node:
+    """Evenly spaced values in [start, stop). The bounds may be named dimensions."""
+    start, stop = (
+        shapes.as_size(end) if isinstance(end, str) else end for end in ((0, start) if stop is None else (start, stop))
+    )
+    if step == 0:
+        raise ParameterError("arange: the step must not be 0")
+    if common_dtype([start, stop, step]).kind == "f":
+        return leaves.constant(np.arange(start, stop, step), dtype)
+    length = sizes.ceil_divide(
+        sizes.maximum(shapes.as_size(stop - start if step > 0 else start - stop), 0), abs(int(step))
+    )
+    return cast(leaves.iota(length) * step + start, dtype or dtypes.INT64)
+
+
+def _triangle(x: Node, k: Any, keep: Any) -> Node:
+    if x.rank < 2:
+        raise ShapeError(f"a triangle needs two axes, but {x.describe('the tensor')}")
+    return arithmetic.where(keep(views.positions(x.shape, -1) - views.positions(x.shape, -2), k), x, False)
+
+
+def tril(x: Node, k: Any = 0) -> Node:
+    """`x` with zeros above its k-th diagonal."""
+    return _triangle(x, k, arithmetic.less_equal)
+
+
+def triu(x: Node, k: Any = 0) -> Node:
+    """`x` with zeros below its k-th diagonal."""
+    return _triangle(x, k, arithmetic.greater_equal)

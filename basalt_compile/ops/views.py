@@ -1,0 +1,230 @@
+"""Primitives that only change strides, and the shape functions that are built from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from basalt_compile.errors import ShapeError
+from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.layout import Layout
+from basalt_compile.graph.node import Family, Node, Op
+from basalt_compile.graph.shapes import Axes, Requirement, Shape
+from basalt_compile.graph.sizes import Size
+from basalt_compile.ops import leaves
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class View(Op):
+    """A view. `restride(node, layout of its operand)` gives its layout, or None if the operand must be copied."""
+
+    restride: Callable[[Node, Layout], Layout | None]
+
+
+def _same_count(node: Node) -> Iterator[Requirement]:
+    yield Requirement(node.inputs[0].count, "==", node.count, f"reshape: {node.inputs[0].shape} to {node.shape}")
+
+
+def _same_sizes(node: Node) -> Iterator[Requirement]:
+    for had, wanted in zip(node.inputs[0].shape, node.shape, strict=True):
+        yield Requirement(had, "==", wanted, f"{node.attrs['reason']}: {node.inputs[0].shape} must be {node.shape}")
+
+
+def _slice_in_range(node: Node) -> Iterator[Requirement]:
+    axis, start, length, step = (node.attrs[key] for key in ("axis", "start", "length", "step"))
+    last, size = start + (length - 1) * step, node.inputs[0].shape[axis]
+    low, high = (start, last) if step > 0 else (last, start)
+    present = sizes.minimum(length, 1)  # an empty slice may start anywhere
+    reason = f"an index is out of range for axis {axis} of {node.inputs[0].shape}"
+    yield Requirement(low * present, ">=", 0, reason)
+    yield Requirement(size * present, ">=", (high + 1) * present, reason)
+
+
+def _slice_reference(x: Array, axis: int, start: int, length: int, step: int) -> Array:
+    return np.take(x, start + step * np.arange(length), axis)
+
+
+def _slice_layout(node: Node, layout: Layout) -> Layout:
+    axis = node.attrs["axis"]
+    stride = layout.strides[axis]
+    strides = shapes.replaced(layout.strides, axis, stride * node.attrs["step"])
+    return Layout(node.shape, strides, layout.offset + stride * node.attrs["start"])
+
+
+def _slice_gradient(g: Node, y: Node, x: Node) -> Node:
+    from basalt_compile.ops import assembly  # padding and slicing are each other's gradients
+
+    axis, start, length, step = (y.attrs[key] for key in ("axis", "start", "length", "step"))
+    if length == 0:
+        return zeros_like(x)
+    if step < 0:
+        g, start, step = flip(g, axis), start + (length - 1) * step, -step
+    spread = assembly.dilate(g, axis, step)
+    return assembly.pad_axis(spread, axis, start, x.shape[axis] - start - spread.shape[axis])
+
+
+RESHAPE = View(
+    "reshape",
+    Family.VIEW,
+    infer=lambda x, shape: (shape, x.dtype),
+    reference=lambda x, shape: x.reshape(shape),
+    gradient=lambda g, y, x: reshape(g, x.shape),
+    requires=_same_count,
+    restride=lambda node, layout: layout.reshaped(node.shape),
+)
+# Renames sizes that must be equal but are not provably so.
+ASSUME = View(
+    "assume_shape",
+    Family.VIEW,
+    infer=lambda x, shape, reason: (shape, x.dtype),
+    reference=lambda x, shape, reason: x,
+    gradient=lambda g, y, x: assume_shape(g, x.shape, y.attrs["reason"]),
+    requires=_same_sizes,
+    restride=lambda node, layout: Layout(
+        node.shape, shapes.dense_strides(node.shape) if layout.is_contiguous else layout.strides, layout.offset
+    ),
+)
+TRANSPOSE = View(
+    "transpose",
+    Family.VIEW,
+    infer=lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
+    reference=lambda x, axes: x.transpose(axes),
+    gradient=lambda g, y, x: transpose(g, shapes.inverse(y.attrs["axes"])),
+    restride=lambda node, layout: layout.select(node.attrs["axes"]),
+)
+BROADCAST = View(
+    "broadcast",
+    Family.VIEW,
+    infer=lambda x, shape: (shape, x.dtype),
+    reference=lambda x, shape: np.broadcast_to(x, shape),
+    gradient=lambda g, y, x: g,
+    restride=lambda node, layout: layout.broadcast(node.shape),
+)
+SLICE = View(
+    "slice",
+    Family.VIEW,
+    infer=lambda x, axis, start, length, step: (shapes.replaced(x.shape, axis, length), x.dtype),
+    reference=_slice_reference,
+    gradient=_slice_gradient,
+    requires=_slice_in_range,
+    restride=_slice_layout,
+)
+
+
+def reshape(x: Node, shape: Any) -> Node:
+    """The same elements in another shape. One size may be -1, and is then worked out."""
+    wanted = shapes.as_sizes(shape)
+    problem = f"reshape: {x.describe('the tensor')}, which cannot become {wanted}"
+    if wanted.count(-1) == 1:
+        known = sizes.product(size for size in wanted if size != -1)
+        if known == 0:
+            raise ShapeError(problem)
+        wanted = shapes.replaced(wanted, wanted.index(-1), sizes.floor_divide(x.count, known))
+    if any(isinstance(size, int) and size < 0 for size in wanted):
+        raise ShapeError(f"{problem}: only one size may be negative, and it must be -1")
+    if shapes.unify([x.count, sizes.product(wanted)]) is None:
+        raise ShapeError(f"{problem}: the numbers of elements differ")
+    return x if wanted == x.shape else RESHAPE.make(x, shape=wanted)
+
+
+def assume_shape(x: Node, shape: Shape, reason: str) -> Node:
+    """`x` under sizes that must equal its own; what cannot be proved is checked when the function is called."""
+    if x.shape == shape:
+        return x
+    if x.rank != len(shape) or any(shapes.unify(pair) is None for pair in zip(x.shape, shape, strict=True)):
+        raise ShapeError(f"{reason}: {x.describe()}, but must be {shape}")
+    return ASSUME.make(x, shape=shape, reason=reason)
+
+
+def fit_to(x: Node, shape: Shape, reason: str) -> Node:
+    """`x` with each size either 1 or exactly that of `shape`, counted from the last axis."""
+    tail = shape[len(shape) - x.rank :]
+    return assume_shape(x, tuple(1 if had == 1 else size for had, size in zip(x.shape, tail, strict=True)), reason)
+
+
+def broadcast_to(x: Node, shape: Any) -> Node:
+    """`x` repeated to fill `shape`."""
+    wanted = shapes.as_shape(shape)
+    if x.rank > len(wanted):
+        raise ShapeError(f"broadcast_to: {x.describe('the tensor')}, which has more axes than {wanted}")
+    x = fit_to(x, wanted, "broadcast_to")
+    return x if x.shape == wanted else BROADCAST.make(x, shape=wanted)
+
+
+def transpose(x: Node, axes: Sequence[int] | None = None) -> Node:
+    """`x` with its axes in the given order; by default, reversed."""
+    order = tuple(reversed(range(x.rank))) if axes is None else shapes.as_axes(axes, x.rank, "transpose")
+    if len(order) != x.rank:
+        raise ShapeError(f"transpose: {x.describe('the tensor')}, so {axes} must list all {x.rank} axes")
+    if x.op is TRANSPOSE:
+        x, order = x.inputs[0], tuple(x.attrs["axes"][axis] for axis in order)
+    return x if order == tuple(range(x.rank)) else TRANSPOSE.make(x, axes=order)
+
+
+def moveaxis(x: Node, source: int, destination: int) -> Node:
+    """`x` with one axis moved, and the others in their order."""
+    order = list(range(x.rank))
+    order.insert(shapes.as_axis(destination, x.rank, "moveaxis"), order.pop(shapes.as_axis(source, x.rank, "moveaxis")))
+    return transpose(x, order)
+
+
+def swapaxes(x: Node, axis1: int, axis2: int) -> Node:
+    """`x` with two axes exchanged."""
+    order = list(range(x.rank))
+    first, second = (shapes.as_axis(axis, x.rank, "swapaxes") for axis in (axis1, axis2))
+    order[first], order[second] = second, first
+    return transpose(x, order)
+
+
+def expand_dims(x: Node, axis: int | Sequence[int]) -> Node:
+    """`x` with new axes of length 1 at these positions of the result."""
+    rank = x.rank + (len(axis) if isinstance(axis, Sequence) else 1)
+    new, old = shapes.as_axes(axis, rank, "expand_dims"), iter(x.shape)
+    return reshape(x, [1 if index in new else next(old) for index in range(rank)])
+
+
+def squeeze(x: Node, axis: Axes = None) -> Node:
+    """`x` without some axes of length 1; by default, without all of them."""
+    ones = [index for index, size in enumerate(x.shape) if size == 1]
+    dropped = shapes.as_axes(ones if axis is None else axis, x.rank, "squeeze")
+    x = assume_shape(x, tuple(1 if index in dropped else size for index, size in enumerate(x.shape)), "squeeze")
+    return reshape(x, [size for index, size in enumerate(x.shape) if index not in dropped])
+
+
+def slice_axis(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node:
+    """`length` elements along one axis, from `start`. Nothing is clamped: all of them must exist."""
+    if (start, length, step) == (0, x.shape[axis], 1):
+        return x
+    return SLICE.make(x, axis=axis, start=start, length=length, step=step)
+
+
+def flip(x: Node, axis: Axes = None) -> Node:
+    """`x` in reverse order along some axes; by default, along all."""
+    for index in shapes.as_axes(axis, x.rank, "flip"):
+        x = slice_axis(x, index, x.shape[index] - 1, x.shape[index], -1)
+    return x
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Node:
+    """One value, repeated."""
+    value = leaves.constant(fill_value) if dtype is None else leaves.scalar(fill_value, dtypes.as_dtype(dtype))
+    return broadcast_to(value, shape)
+
+
+def zeros_like(x: Node) -> Node:
+    """Zeros in the shape and dtype of `x`."""
+    return full(x.shape, 0, x.dtype)
+
+
+def ones_like(x: Node) -> Node:
+    """Ones in the shape and dtype of `x`."""
+    return full(x.shape, 1, x.dtype)
+
+
+def positions(shape: Shape, axis: int, dtype: dtypes.DType = dtypes.INT64) -> Node:
+    """Each element's index along `axis`, in a form that broadcasts to `shape`."""
+    return reshape(leaves.iota(shape[axis], dtype), (shape[axis],) + (1,) * (len(shape) - 1 - axis % len(shape)))

@@ -1,0 +1,59 @@
+"""Rewrites from a user's graph to one whose nodes map onto kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from basalt_compile.graph import walk
+from basalt_compile.graph.node import Family
+from basalt_compile.passes import contractions, copies, effects, freezing, layouts, reductions, simplify
+from basalt_compile.passes.computation import Computation, Options
+
+Pass = Callable[[Computation, Options], Computation]
+
+PIPELINE: tuple[Pass, ...] = (
+    effects.collect_effects,
+    effects.expand_composites,
+    reductions.drop_empty,
+    contractions.narrow_contractions,
+    simplify.simplify,
+    contractions.split_contractions,
+    layouts.choose_layouts,
+    reductions.separate_runs,
+    reductions.split_reductions,
+    copies.insert_copies,
+    contractions.tile_contractions,
+    copies.insert_copies,
+)
+# What may be skipped without changing a result, beyond rounding. The last three are not rewrites of the graph.
+OPTIONAL = (
+    "narrow_contractions",
+    "simplify",
+    "split_contractions",
+    "choose_layouts",
+    "split_reductions",
+    "freeze",
+    "fuse",
+    "reuse_in_place",
+)
+
+
+def _verify(before: Computation, after: Computation, name: str) -> None:
+    for old, new in zip(before.outputs, after.outputs, strict=True):
+        assert (old.shape, old.dtype) == (new.shape, new.dtype), f"{name} turned {old} into {new}"
+    for variable, value in after.updates:
+        assert (variable.shape, variable.dtype) == (value.shape, value.dtype), f"{name} updates {variable} with {value}"
+    for node in walk.ordered(after.roots):
+        assert node.op.family is not Family.EFFECT, f"{name} left {node}"
+        assert node.op.name != "input" or node in after.inputs, f"{name} made up {node}"
+
+
+def lower(computation: Computation, options: Options) -> tuple[Computation, Computation]:
+    """Run the passes. The results are what is prepared from frozen values, and what each call computes."""
+    for step in PIPELINE:
+        if step.__name__ not in options.skipped:
+            before, computation = computation, step(computation, options)
+            if options.verify:
+                _verify(before, computation, step.__name__)
+    preparation, call = freezing.split_frozen(computation, options)
+    return copies.separate_results(preparation, options), copies.separate_results(call, options)

@@ -1,0 +1,90 @@
+"""Deciding how each contraction is computed: as a loop, in parts, or in tiles over a packed operand."""
+
+from __future__ import annotations
+
+from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph.node import Node
+from basalt_compile.graph.shapes import Shape
+from basalt_compile.ops import views
+from basalt_compile.ops.contraction import CONTRACT
+from basalt_compile.ops.lowered import PACK, TILED
+from basalt_compile.ops.reductions import SUM
+from basalt_compile.passes.access import Accesses
+from basalt_compile.passes.computation import Computation, Options
+from basalt_compile.passes.freezing import frozen_nodes
+from basalt_compile.passes.reductions import ENOUGH_TASKS, with_leading_part
+from basalt_compile.targets import SCALAR_TILE
+
+LONG_DEPTH = 2048
+SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1 whatever its strides
+REUSE_TO_PACK = 160  # rows: with fewer, copying an operand costs more than reading it in place
+
+
+def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
+    """The batch, rows, depth and columns of a contraction."""
+    a, batch = node.inputs[0], node.attrs["batch"]
+    kept = a.rank - node.attrs["depth"]
+    return a.shape[:batch], a.shape[batch:kept], a.shape[kept:], node.shape[kept:]
+
+
+def narrow_contractions(computation: Computation, options: Options) -> Computation:
+    """A product with one column, or a depth of one, would waste a tile: it becomes a loop, which also fuses better."""
+
+    def rule(node: Node) -> Node:
+        if node.op is not CONTRACT:
+            return node
+        (a, b), (batch, rows, depth, columns) = node.inputs, axes_of(node)
+        no_rows = (1,) * len(rows)
+        if sizes.product(depth) == 1:
+            return views.reshape(a, batch + rows + (1,) * len(columns)) * views.reshape(b, batch + no_rows + columns)
+        if sizes.product(columns) == 1:
+            products = a * views.reshape(b, batch + no_rows + depth)
+            return views.reshape(SUM.make(products, axes=tuple(range(len(batch + rows), a.rank))), node.shape)
+        return node
+
+    return computation.rewritten(rule)
+
+
+def split_contractions(computation: Computation, options: Options) -> Computation:
+    """A long sum into few tiles, such as a small filter's gradient, becomes a batch of shorter ones and their sum."""
+
+    def rule(node: Node) -> Node:
+        if node.op is not CONTRACT:
+            return node
+        (a, b), (batch, rows, depth, columns) = node.inputs, axes_of(node)
+        stack, height, length, width = (sizes.estimate(sizes.product(part)) for part in (batch, rows, depth, columns))
+        tile, parts = options.target.tile_for(width), with_leading_part(depth)
+        tiles = stack * -(-height // tile.rows) * -(-width // tile.columns)
+        if parts is None or length < LONG_DEPTH or tiles >= ENOUGH_TASKS:
+            return node
+        a = views.moveaxis(views.reshape(a, batch + rows + parts), len(batch + rows), len(batch))
+        partial = CONTRACT.make(
+            a, views.reshape(b, batch + parts + columns), batch=len(batch) + 1, depth=len(parts) - 1
+        )
+        return views.reshape(SUM.make(partial, axes=(len(batch),)), node.shape)
+
+    return computation.rewritten(rule)
+
+
+def tile_contractions(computation: Computation, options: Options) -> Computation:
+    """Give each contraction a tile, and a right operand whose columns load as whole vectors."""
+    accesses, frozen = Accesses(), frozen_nodes(computation, options)
+
+    def rule(node: Node) -> Node:
+        if node.op is not CONTRACT:
+            return node
+        (a, b), (batch, rows, depth, columns) = node.inputs, axes_of(node)
+        width, vectors = sizes.product(columns), node.dtype == dtypes.FLOAT32
+        tile = options.target.tile_for(sizes.estimate(width)) if vectors else SCALAR_TILE
+        lanes = options.target.lanes if vectors else 1
+        flat = views.reshape(b, (*batch, *depth, width))
+        access = accesses[flat]
+        loadable = isinstance(width, int) and width % lanes == 0 and access.layout.strides[-1] == 1
+        height, length = (sizes.estimate(sizes.product(part)) for part in (rows, depth))
+        small = length * sizes.estimate(width) * b.dtype.itemsize <= SMALL_OPERAND_BYTES
+        one_panel = sizes.estimate(width) <= tile.columns
+        packed = not loadable or not (small or one_panel or (height < REUSE_TO_PACK and not frozen(b)))
+        right = PACK.make(flat, width=tile.columns, **node.attrs) if packed else flat
+        return TILED.make(a, right, columns=columns, tile=tile, packed=packed, **node.attrs)
+
+    return computation.rewritten(rule)

@@ -1,0 +1,165 @@
+"""The pipeline: a computation in, C out, and from that something callable."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from basalt_compile import autodiff, passes
+from basalt_compile.codegen.module import Module, Routine
+from basalt_compile.errors import BasaltError, ErrorCode, GraphError, OutOfMemoryError, ShapeError
+from basalt_compile.graph import sizes, validation, walk
+from basalt_compile.graph.dtypes import Array, DType
+from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
+from basalt_compile.native import cache
+from basalt_compile.native.context import Context, common_context, current, resolve_threads
+from basalt_compile.native.library import PREPARE, RUN, Library, ffi, runtime
+from basalt_compile.native.toolchain import toolchain, usable_cpus
+from basalt_compile.native.variable import Variable
+from basalt_compile.ops import leaves
+from basalt_compile.ops.lowered import PREPARED
+from basalt_compile.passes.computation import Computation, Options
+from basalt_compile.schedule import schedule
+
+_overrides: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar("overrides", default=None)
+
+
+@contextlib.contextmanager
+def using(**overrides: Any) -> Iterator[None]:
+    """Compile with other `Options` for a block: another target, passes skipped, or the verifier on."""
+    token = _overrides.set({**(_overrides.get() or {}), **overrides})
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def current_options() -> Options:
+    """The options for this machine."""
+    return dataclasses.replace(Options(toolchain().native_target), **(_overrides.get() or {}))
+
+
+def variables_of(computation: Computation) -> list[Node]:
+    """The parameters and states that a computation reads or writes."""
+    nodes = walk.ordered([*computation.roots, *(variable for variable, _ in computation.updates)])
+    return list(filter(leaves.is_variable, nodes))
+
+
+@dataclass(frozen=True)
+class Program:
+    """A computation as C. `prepare`, if there is one, must run first, and again when a frozen variable has changed."""
+
+    module: Module
+    run: Routine
+    prepare: Routine | None
+    source: str
+
+
+def generate(computation: Computation, options: Options, *, flush: bool = False) -> Program:
+    """Validate, lower, schedule and spell out a computation. With `flush`, it takes subnormals as zero."""
+    validation.validate(computation.inputs, computation.roots)
+    preparation, call = passes.lower(computation, options)
+    module = Module(options.target)
+    run = module.add(RUN, schedule(call, options), flush=flush)
+    prepare = module.add(PREPARE, schedule(preparation, options)) if preparation.updates else None
+    return Program(module, run, prepare, module.source())
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What the shapes of a call's inputs decide."""
+
+    dims: Mapping[str, int]
+    outputs: Sequence[tuple[tuple[int, ...], DType]]
+    workspace_bytes: int
+    handle: Any
+
+
+class Executable:
+    """A program, built and bound to the memory of its variables. Any number of threads may call it."""
+
+    def __init__(self, program: Program, context: Context | None = None, threads: int | None = None) -> None:
+        self.program, self.computation = program, program.run.schedule.computation
+        stored = list(program.module.stored)
+        owners = (node.attrs["variable"].context for node in stored if leaves.is_variable(node))
+        self.context = common_context([context, *owners]) or current()
+        self.threads = resolve_threads(self.context.threads if threads is None else threads)
+        self.context.check_open()
+        self.entry = cache.build(program.source, lambda: program.module.units(usable_cpus()))
+        self._library = Library(self.entry)
+        self.variables: dict[Node, Variable] = {
+            node: Variable(self.context, node.shape, node.dtype, node.name)
+            if node.op is PREPARED
+            else node.attrs["variable"]  # type: ignore[arg-type]
+            for node in stored
+            if node.op is not leaves.CONSTANT
+        }
+        self._binding = self._bind(stored)
+        self.invoke = runtime().basalt_call
+
+    def _bind(self, stored: Sequence[Node]) -> Any:
+        prepare = self.program.prepare
+        written = {variable for variable, _ in self.computation.updates}
+        sources = set(variables_of(prepare.schedule.computation)) if prepare else set()
+        slots = [
+            (self.variables[node].handle, ffi.NULL, node in written, node in sources)
+            if node in self.variables
+            else (ffi.NULL, ffi.from_buffer(node.attrs["data"].array), False, False)
+            for node in stored
+        ]
+        routines = self._library.routine(RUN), self._library.routine(PREPARE) if prepare else ffi.NULL
+        scratch = prepare.schedule.memory.workspace_bytes({}) if prepare else 0
+        binding = runtime().basalt_binding_new(self.context.handle, *routines, scratch, slots, len(slots), self.threads)
+        if not binding:
+            raise self.context.error(ErrorCode.OUT_OF_MEMORY, "a function")
+        return ffi.gc(binding, runtime().basalt_binding_release)
+
+    def extent(self, dims: Mapping[str, int]) -> Extent:
+        """Check named dimensions against what the graph requires, and size the outputs and the workspace."""
+        given = ", ".join(f"{name} = {size}" for name, size in dims.items())
+        for requirement in self.computation.requirements:
+            excess = sizes.evaluate(requirement.left - requirement.right, dims)
+            if excess < 0 or (excess and requirement.relation == "=="):
+                needed = f"{requirement.left} {requirement.relation} {requirement.right}"
+                raise ShapeError(f"{requirement.reason}: that needs {needed}, but {given}")
+        outputs = [
+            (tuple(sizes.evaluate(size, dims) for size in node.shape), node.dtype) for node in self.computation.outputs
+        ]
+        workspace = self.program.run.schedule.memory.workspace_bytes(dims)
+        if workspace > MAX_TENSOR_BYTES:
+            raise OutOfMemoryError(
+                f"with {given}, the function needs {workspace} bytes of workspace: use smaller inputs"
+            )
+        handle = ffi.new(
+            "struct extent *", [self._binding, workspace, [dims[name] for name in self.program.run.dimensions]]
+        )
+        return Extent(dims, outputs, workspace, handle)
+
+    def error(self, status: int, extent: Extent) -> BasaltError:
+        """The error for the status of a call."""
+        if status < 0:
+            return self.context.error(status, f"the function's workspace ({extent.workspace_bytes} bytes)")
+        check = self.computation.checks[status - 1]
+        return BasaltError.from_status(check.code, check.message)
+
+    def call(self, extent: Extent, inputs: Sequence[Array]) -> list[Array]:
+        """The outputs for inputs that are contiguous, aligned, and of exactly the right shapes and dtypes."""
+        outputs = [np.empty(shape, dtype) for shape, dtype in extent.outputs]
+        if status := self.invoke(extent.handle, [ffi.from_buffer(array) for array in (*inputs, *outputs)]):
+            raise self.error(status, extent)
+        return outputs
+
+
+def trainable_gradients(loss: Node, parameters: Sequence[Node]) -> dict[Node, Node]:
+    """The loss's gradient for each of these parameters that it depends on and that is not frozen."""
+    wanted = [node for node in parameters if not node.attrs["variable"].frozen]
+    found = {node: g for node, g in zip(wanted, autodiff.gradients(loss, wanted), strict=True) if g is not None}
+    if not found:
+        raise GraphError("the loss depends on none of the optimizer's parameters that are not frozen")
+    return found

@@ -1,0 +1,93 @@
+/* What every program needs: sizes, the floating-point mode, and the interface to a thread pool. */
+#ifndef BASALT_BASE_H
+#define BASALT_BASE_H
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__GNUC__)
+#define INLINE static inline __attribute__((always_inline, unused))
+#define HELPER static __attribute__((unused))
+#define NOINLINE __attribute__((noinline))
+#define ALIGNED __attribute__((aligned(64)))
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#else
+#define INLINE static inline
+#define HELPER static
+#define NOINLINE
+#define ALIGNED
+#define PREFETCH(address) ((void)(address))
+#endif
+
+/* A value that is computed twice must have the same bits, so a multiply and an add are fused only on request. */
+#if defined(__clang__)
+#pragma STDC FP_CONTRACT OFF
+#elif defined(__GNUC__) && !defined(__STRICT_ANSI__)
+#pragma GCC optimize("fp-contract=off")
+#endif
+
+typedef ptrdiff_t isize;
+
+INLINE isize size_min(isize a, isize b) { return a < b ? a : b; }
+INLINE isize size_max(isize a, isize b) { return a > b ? a : b; }
+INLINE isize size_align(isize bytes) { return (bytes + 63) / 64 * 64; }
+
+/* Rounds down, and gives 0 for a divisor of 0. */
+INLINE isize size_divide(isize a, isize b) { return b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0; }
+
+/* Both modes round to nearest and raise no traps. FLOAT_MODE_FLUSH also takes subnormals as zero. */
+#if defined(__GNUC__) && defined(__x86_64__)
+enum { FLOAT_MODE_EXACT = 0x1F80, FLOAT_MODE_FLUSH = 0x9FC0 };
+INLINE uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
+INLINE void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+#elif defined(__GNUC__) && defined(__aarch64__)
+enum { FLOAT_MODE_EXACT = 0, FLOAT_MODE_FLUSH = 1 << 24 };
+INLINE uint64_t float_mode(void)
+{
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+INLINE void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+enum { FLOAT_MODE_EXACT, FLOAT_MODE_FLUSH };
+INLINE uint64_t float_mode(void) { return 0; }
+INLINE void set_float_mode(uint64_t mode) { (void)mode; }
+#endif
+
+/* Steps that do not depend on each other. Step `first + i` has `tasks[i]` tasks, which may run in any order. */
+struct phase {
+    void (*run_task)(const void *frame, int step, isize task);
+    const void *frame;
+    int first, steps;
+    const isize *tasks;
+};
+
+/* Something that runs phases: a thread pool, or a profiler. Where it is NULL, the calling thread does the work. */
+struct executor {
+    void (*run)(struct executor *self, const struct phase *phase, int worth_sharing);
+};
+
+INLINE void run_alone(const struct phase *phase)
+{
+    for (int step = 0; step < phase->steps; step++)
+        for (isize task = 0; task < phase->tasks[step]; task++) phase->run_task(phase->frame, phase->first + step, task);
+}
+
+INLINE void run_phase(struct executor *executor, const struct phase *phase, int worth_sharing)
+{
+    if (executor) executor->run(executor, phase, worth_sharing);
+    else run_alone(phase);
+}
+
+/* Runs the `steps` steps that follow those of the last phase. */
+HELPER NOINLINE void next_phase(struct executor *executor, struct phase *phase, int steps, int worth_sharing)
+{
+    phase->first += phase->steps;
+    phase->steps = steps;
+    run_phase(executor, phase, worth_sharing);
+}
+
+#endif

@@ -1,0 +1,150 @@
+/* Vector maths. Each polynomial is a minimax fit on the range named beside it. docs/numerics.md has the error bounds. */
+#ifndef BASALT_MATH_H
+#define BASALT_MATH_H
+
+#include "basalt_simd.h"
+
+/* One step of Horner's rule. */
+INLINE vec horner(vec sum, vec x, float coefficient) { return vec_fma(sum, x, vec_splat(coefficient)); }
+INLINE vec vec_plus(vec x, float y) { return vec_add(x, vec_splat(y)); }
+INLINE vec vec_times(vec x, float y) { return vec_multiply(x, vec_splat(y)); }
+INLINE ivec vec_below(vec x, float y) { return vec_less(x, vec_splat(y)); }
+INLINE vec vec_relu(vec x) { return vec_at_least(x, vec_splat(0)); }
+
+/* `size`, which is not negative, with the sign of x. */
+INLINE vec with_sign_of(vec x, vec size)
+{
+    return vec_from_bits(ivec_or(bits_of(size), ivec_and(bits_of(x), ivec_splat(INT32_MIN))));
+}
+
+INLINE vec vec_sign(vec x)
+{
+    return vec_select(vec_less(vec_splat(0), vec_abs(x)), with_sign_of(x, vec_splat(1)), vec_abs(x));
+}
+
+/* Adding 1.5 * 2^23 rounds a small float to an integer, and leaves that integer in the sum's low bits. */
+#define ROUNDER 12582912.0f
+
+/* x * 2^n, for a whole n from -252 to 254. */
+INLINE vec vec_scale(vec x, vec n)
+{
+#if SIMD_AVX512
+    __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+    return x;
+#else
+    /* In two factors, since 2^n itself may be out of range. */
+    const ivec biased = ivec_and(bits_of(vec_plus(n, ROUNDER + 254)), ivec_splat(511));
+    const ivec half = ivec_shift_right(biased, 1);
+    x = vec_multiply(x, vec_from_bits(ivec_shift_left(half, 23)));
+    return vec_multiply(x, vec_from_bits(ivec_shift_left(ivec_subtract(biased, half), 23)));
+#endif
+}
+
+/* e^x = 2^n * e^r, with |r| <= ln(2) / 2. ln(2) is in two parts, the first so short that n times it is exact. */
+INLINE vec vec_exp(vec x)
+{
+    const ivec vanishes = vec_below(x, -104); /* kept from underflowing, which is slow on some CPUs */
+    x = vec_select(vanishes, vec_splat(0), vec_at_most(x, vec_splat(89)));
+    const vec n = vec_plus(horner(x, vec_splat(1.44269504f), ROUNDER), -ROUNDER);
+    const vec r = vec_fma(n, vec_splat(2.12194440e-4f), vec_fma(n, vec_splat(-0.693359375f), x));
+    vec p = horner(vec_splat(0.0013820995f), r, 0.008368673f);
+    p = horner(horner(horner(p, r, 0.041668262f), r, 0.16666521f), r, 0.49999994f);
+    return vec_select(vanishes, vec_splat(0), vec_scale(horner(horner(p, r, 1), r, 1), n));
+}
+
+/* x = 2^n * (1 + f), with |f| <= 1/3. */
+INLINE vec vec_log(vec x)
+{
+    const ivec subnormal = vec_below(x, 0x1p-126f);
+    const ivec bits = bits_of(vec_select(subnormal, vec_times(x, 0x1p23f), x));
+    const ivec exponent = ivec_and(ivec_subtract(bits, ivec_splat(0x3F2AAAAB /* 2/3 */)), ivec_splat(-0x800000));
+    const vec f = vec_plus(vec_from_bits(ivec_subtract(bits, exponent)), -1);
+    const vec n = vec_fma(vec_from_int(exponent), vec_splat(0x1p-23f), vec_select(subnormal, vec_splat(-23), vec_splat(0)));
+    vec p = horner(horner(vec_splat(-0.13188902f), f, 0.13961747f), f, -0.121158026f);
+    p = horner(horner(horner(p, f, 0.14011076f), f, -0.16685413f), f, 0.20010033f);
+    p = horner(horner(horner(p, f, -0.2499969f), f, 0.33333224f), f, -0.5f);
+    const vec result = vec_fma(n, vec_splat(0.693147182f), vec_fma(vec_multiply(f, f), p, f));
+    const vec edge = vec_select(vec_equal(x, vec_splat(0)), vec_splat(-INFINITY), vec_splat(NAN));
+    return vec_select(vec_less_equal(x, vec_splat(0)), edge, vec_select(vec_below(x, INFINITY), result, x));
+}
+
+/* log(u) for u = 1 + x, corrected to first order for what rounding u lost. */
+INLINE vec vec_log1p(vec x)
+{
+    const vec u = vec_plus(x, 1), lost = vec_divide(vec_subtract(x, vec_plus(u, -1)), u);
+    const vec result = vec_add(vec_log(u), vec_select(vec_equal(lost, lost), lost, vec_splat(0)));
+    return vec_select(vec_equal(u, vec_splat(1)), x, result);
+}
+
+/* A polynomial below 0.625, and 1 - 2 / (e^2x + 1) above. */
+INLINE vec vec_tanh(vec x)
+{
+    const vec size = vec_abs(x), square = vec_multiply(x, x);
+    vec p = horner(horner(vec_splat(-0.005715443f), square, 0.020649062f), square, -0.053742997f);
+    p = horner(horner(p, square, 0.13331485f), square, -0.33333284f);
+    const vec small = vec_fma(vec_multiply(size, square), p, size);
+    const vec power = vec_exp(vec_at_most(vec_add(size, size), vec_splat(20)));
+    const vec large = vec_plus(vec_divide(vec_splat(-2), vec_plus(power, 1)), 1);
+    return with_sign_of(x, vec_select(vec_below(size, 0.625f), small, large));
+}
+
+INLINE vec vec_sigmoid(vec x)
+{
+    const vec small = vec_exp(vec_negate(vec_abs(x)));
+    return vec_divide(vec_select(vec_below(x, 0), small, vec_splat(1)), vec_plus(small, 1));
+}
+
+/* A polynomial below 1, and 1 - exp(a polynomial) from 1 to 4, where erf rounds to 1. */
+INLINE vec vec_erf(vec x)
+{
+    const vec size = vec_abs(x), square = vec_multiply(x, x), t = vec_at_most(vec_plus(size, -1), vec_splat(3));
+    vec p = horner(horner(vec_splat(7.920368e-05f), square, -0.00080307614f), square, 0.005190734f);
+    p = horner(horner(p, square, -0.026855126f), square, 0.11283618f);
+    p = horner(horner(p, square, -0.3761263f), square, 0.12837917f);
+    vec q = horner(horner(vec_splat(8.992557e-05f), t, -0.0014806809f), t, 0.009452441f);
+    q = horner(horner(horner(horner(q, t, -0.041262165f), t, -0.8431724f), t, -2.6389627f), t, -1.8496056f);
+    const vec large = vec_subtract(vec_splat(1), vec_exp(q));
+    return with_sign_of(x, vec_select(vec_below(size, 1), vec_fma(size, p, size), large));
+}
+
+/* The normal distribution's tail beyond t is 2^(a polynomial) for t up to 6. Past that it is under 1e-9, and taken as 0. */
+INLINE vec normal_tail(vec size)
+{
+    const vec t = vec_at_most(size, vec_splat(6));
+    vec q = horner(horner(vec_splat(-1.2213445e-06f), t, 2.0610949e-05f), t, -0.00010150361f);
+    q = horner(horner(horner(q, t, -0.00032686908f), t, 0.0072884737f), t, -0.052633975f);
+    q = horner(horner(horner(q, t, -0.4591689f), t, -1.1511092f), t, -1);
+    const vec n = vec_plus(vec_plus(q, ROUNDER), -ROUNDER), r = vec_subtract(q, n);
+    vec p = horner(horner(vec_splat(1.5328212e-4f), r, 1.3390073e-3f), r, 9.6184966e-3f); /* 2^r, |r| <= 1/2 */
+    p = horner(horner(horner(horner(p, r, 5.5503625e-2f), r, 0.24022648f), r, 0.69314718f), r, 1);
+    return vec_select(vec_less(vec_splat(6), size), vec_splat(0), vec_scale(p, n));
+}
+
+INLINE vec vec_normal_cdf(vec x)
+{
+    const vec tail = normal_tail(vec_abs(x));
+    return vec_select(vec_below(x, 0), tail, vec_subtract(vec_splat(1), tail));
+}
+
+/* x * cdf(x) = relu(x) - |x| * tail(|x|). The bound on |x| keeps inf * 0 out. */
+INLINE vec vec_gelu(vec x)
+{
+    const vec size = vec_abs(x);
+    return vec_fma(vec_negate(vec_at_most(size, vec_splat(6))), normal_tail(size), vec_relu(x));
+}
+
+/* The vector form of hash_uniform in basalt_scalar.h. */
+INLINE ivec ivec_scramble(ivec x)
+{
+    x = ivec_multiply(ivec_xor(x, ivec_shift_right(x, 16)), ivec_splat((int32_t)0x85EBCA6Bu));
+    x = ivec_multiply(ivec_xor(x, ivec_shift_right(x, 13)), ivec_splat((int32_t)0xC2B2AE35u));
+    return ivec_xor(x, ivec_shift_right(x, 16));
+}
+
+INLINE vec vec_hash_uniform(ivec position, ivec low, ivec high)
+{
+    const ivec hash = ivec_scramble(ivec_add(ivec_scramble(ivec_xor(position, low)), high));
+    return vec_times(vec_from_int(ivec_shift_right(hash, 8)), 0x1p-24f);
+}
+
+#endif

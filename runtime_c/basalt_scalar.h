@@ -1,0 +1,103 @@
+/* Functions of single elements that C lacks, or leaves undefined for some operands. */
+#ifndef BASALT_SCALAR_H
+#define BASALT_SCALAR_H
+
+#include "basalt_base.h"
+
+#define DEFINE_BIT_CAST(name, to, from) \
+    INLINE to name(from value)          \
+    {                                   \
+        to result;                      \
+        memcpy(&result, &value, sizeof result); \
+        return result;                  \
+    }
+DEFINE_BIT_CAST(float_from_bits, float, uint32_t)
+DEFINE_BIT_CAST(double_from_bits, double, uint64_t)
+DEFINE_BIT_CAST(bits_of_double, uint64_t, double)
+
+/* A float16 is held as its bits: a sign, 5 of exponent and 10 of fraction. */
+INLINE float float_from_half(uint16_t half)
+{
+    const uint32_t exponent = half >> 10 & 31u, fraction = half & 1023u;
+    const float size = exponent ? float_from_bits((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13)
+                                : (float)fraction * 0x1p-24f;
+    return half >> 15 ? -size : size;
+}
+
+INLINE uint16_t half_from_double(double value)
+{
+    const uint64_t bits = bits_of_double(value), sign = bits >> 48 & 0x8000u, size = bits << 1 >> 1;
+    const int exponent = (int)(size >> 52) - 1023;
+    if (value != value) return (uint16_t)(sign | 0x7E00u);
+    if (exponent > 15) return (uint16_t)(sign | 0x7C00u);
+    if (exponent < -25) return (uint16_t)sign;
+    const int dropped = exponent < -14 ? 28 - exponent : 42;
+    const uint64_t digits = (size & 0xFFFFFFFFFFFFFu) | (uint64_t)1 << 52;
+    /* Ties go to even. A carry out of the fraction raises the exponent, as it should. */
+    const uint64_t rounded = (digits + ((uint64_t)1 << (dropped - 1)) - 1 + (digits >> dropped & 1)) >> dropped;
+    return (uint16_t)(sign | ((exponent < -14 ? 0 : (uint64_t)(exponent + 14) << 10) + rounded));
+}
+
+/* As in NumPy: the quotient is rounded down, and the remainder has the divisor's sign. */
+#define DEFINE_REAL_FUNCTIONS(real, f)                                                      \
+    INLINE real real_remainder##f(real a, real b)                                           \
+    {                                                                                       \
+        const real rest = fmod##f(a, b);                                                    \
+        return rest == 0 ? copysign##f(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;     \
+    }                                                                                       \
+    INLINE real real_floor_divide##f(real a, real b)                                        \
+    {                                                                                       \
+        const real rest = fmod##f(a, b);                                                    \
+        const real quotient = (a - rest) / b - (real)(rest != 0 && (rest < 0) != (b < 0));  \
+        const real whole = floor##f(quotient);                                              \
+        if (b == 0) return a / b;                                                           \
+        return quotient == 0 ? copysign##f(0, a / b) : whole + (real)(2 * (quotient - whole) > 1); \
+    }                                                                                       \
+    INLINE real real_sigmoid##f(real x)                                                     \
+    {                                                                                       \
+        const real small = exp##f(-fabs##f(x));                                             \
+        return (x < 0 ? small : 1) / (1 + small);                                           \
+    }                                                                                       \
+    INLINE real real_normal_cdf##f(real x) { return erfc##f(x * -0.70710678118654752##f) / 2; }
+DEFINE_REAL_FUNCTIONS(float, f)
+DEFINE_REAL_FUNCTIONS(double, )
+
+/* Dividing by 0 gives 0, and the lowest integer divided by -1 wraps: the hardware would trap on both. */
+INLINE int64_t int_floor_divide(int64_t a, int64_t b)
+{
+    return b == 0 ? 0 : b == -1 ? (int64_t)(0 - (uint64_t)a) : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+INLINE int64_t int_remainder(int64_t a, int64_t b)
+{
+    const int64_t rest = b == 0 || b == -1 ? 0 : a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+INLINE uint64_t uint_power(uint64_t base, uint64_t exponent)
+{
+    uint64_t result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+INLINE int64_t int_power(int64_t base, int64_t exponent)
+{
+    return exponent < 0 && base != 1 && base != -1 ? 0 : (int64_t)uint_power((uint64_t)base, (uint64_t)exponent);
+}
+
+/* MurmurHash3's finaliser. */
+INLINE uint32_t scramble(uint32_t x)
+{
+    x = (x ^ x >> 16) * 0x85EBCA6Bu;
+    x = (x ^ x >> 13) * 0xC2B2AE35u;
+    return x ^ x >> 16;
+}
+
+INLINE float hash_uniform(uint32_t position, uint32_t low, uint32_t high)
+{
+    return (float)(scramble(scramble(position ^ low) + high) >> 8) * 0x1p-24f;
+}
+
+#endif

@@ -1,0 +1,39 @@
+"""What tests in every area share."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def unavailable(reason):
+    """Skip a test for want of something; but CI installs everything, so there it fails."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def needs_module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return unavailable(f"needs the Python package {name}")
+
+
+def needs_program(name):
+    return shutil.which(name) or unavailable(f"needs the program {name}")
+
+
+def run_python(*arguments, timeout=600, cwd=None, **environment):
+    """Run Python in a new process that imports this checkout, and return what it printed."""
+    variables = {**os.environ, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in environment.items()}}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=cwd, env=variables, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
