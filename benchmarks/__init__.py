@@ -1,0 +1,1 @@
+"""Basalt against its peers. `python -m benchmarks` runs it all; docs/benchmarks.md has the method."""

@@ -1,0 +1,168 @@
+"""Each framework's way to make a workload into a function from NumPy arrays to a NumPy array."""
+
+import functools
+import warnings
+
+import numpy as np
+
+from benchmarks.builders import BasaltBuilder, JaxBuilder, TorchBuilder
+from benchmarks.workloads import ADAMW, MINILM
+
+
+def minilm_path():
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(*MINILM)
+
+
+def basalt_graph(workload, named=False):
+    """The workload as a graph; if `named`, with its batch size (and MiniLM's length) left open."""
+    import basalt_compile as bc
+
+    if workload.model is None:
+        batch, length = workload.feeds[0].shape
+        return bc.from_onnx(minilm_path(), dims=None if named else {"batch_size": batch, "sequence_length": length})
+    shapes = [("batch", *feed.shape[1:]) if named else feed.shape for feed in workload.feeds]
+    inputs = [bc.input(f"x{index}", shapes[index], feed.dtype) for index, feed in enumerate(workload.feeds)]
+    return bc.Graph(inputs, workload.result(BasaltBuilder(), *inputs))
+
+
+def basalt(workload, threads, named=False, **options):
+    import basalt_compile as bc
+
+    graph = basalt_graph(workload, named)
+    optimizer = bc.optim.AdamW(graph.parameters(), **ADAMW) if workload.loss else None
+    return bc.compile(graph, optimizer=optimizer, threads=threads, **options)
+
+
+def _torch_model(workload):
+    import torch
+
+    builder, example = TorchBuilder(), tuple(map(torch.from_numpy, workload.batches(1)[0]))
+
+    class Model(torch.nn.Module):
+        def forward(self, *inputs):
+            return workload.result(builder, *inputs)
+
+    model = Model()
+    with torch.no_grad():
+        model(*example)
+    model.weights = torch.nn.ParameterList(builder.weights)
+    return model, example
+
+
+def pytorch(workload, threads, compiled=False):
+    import torch
+
+    torch.set_num_threads(threads)
+    model, _ = _torch_model(workload)
+    forward = torch.compile(model) if compiled else model
+    if not workload.loss:
+        return torch.inference_mode()(lambda *arrays: forward(*map(torch.from_numpy, arrays)).numpy())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+
+    def step(*arrays):
+        optimizer.zero_grad()
+        loss = forward(*map(torch.from_numpy, arrays))
+        loss.backward()
+        optimizer.step()
+        return loss.detach().numpy()
+
+    return step
+
+
+def jax_jit(workload, threads):
+    import jax
+
+    builder = JaxBuilder()
+    jax.eval_shape(functools.partial(workload.result, builder), *workload.batches(1)[0])
+    weights = jax.device_put(builder.weights)
+
+    def result(weights, *inputs):
+        builder.weights = weights
+        return workload.result(builder, *inputs)
+
+    if not workload.loss:
+        forward = jax.jit(result)
+        return lambda *arrays: np.asarray(forward(weights, *arrays))
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def update(state, *inputs):
+        weights, means, squares, count = state
+        loss, gradients = jax.value_and_grad(result)(weights, *inputs)
+        means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
+        squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradients)
+
+        def moved(w, m, v):
+            direction = m / (1 - 0.9**count) / (jax.numpy.sqrt(v / (1 - 0.999**count)) + 1e-8)
+            return w - ADAMW["lr"] * (direction + ADAMW["weight_decay"] * w)
+
+        return loss, (jax.tree.map(moved, weights, means, squares), means, squares, count + 1)
+
+    state = (weights, *(jax.tree.map(jax.numpy.zeros_like, weights) for _ in range(2)), np.float32(1))
+
+    def step(*arrays):
+        nonlocal state
+        loss, state = update(state, *arrays)
+        return np.asarray(loss)
+
+    return step
+
+
+def onnx_file(workload, folder):
+    """The path of the workload as an ONNX model, written into `folder` if need be."""
+    if workload.model is None:
+        return minilm_path()
+    path = folder / f"{workload.name}-{'x'.join(map(str, workload.feeds[0].shape))}.onnx"
+    if not path.exists():
+        import torch
+
+        model, example = _torch_model(workload)
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(model.eval(), example, path, dynamo=False, opset_version=17)
+    return str(path)
+
+
+def onnx_runtime(workload, threads, folder):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(onnx_file(workload, folder), options, providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
+
+
+def openvino(workload, threads, folder):
+    import sys
+
+    sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its stand-in, which sends nothing
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(onnx_file(workload, folder))
+    model.reshape({index: list(feed.shape) for index, feed in enumerate(workload.feeds)})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda *arrays: request.infer(arrays, share_inputs=True)[0]
+
+
+def prepare(framework, workload, threads, folder):
+    """The workload's function in one of the frameworks that `peers` names, or in Basalt."""
+    makers = {
+        "Basalt": basalt,
+        "Basalt, named sizes": functools.partial(basalt, named=True),
+        "PyTorch": pytorch,
+        "torch.compile": functools.partial(pytorch, compiled=True),
+        "JAX": jax_jit,
+        "ONNX Runtime": functools.partial(onnx_runtime, folder=folder),
+        "OpenVINO": functools.partial(openvino, folder=folder),
+    }
+    return makers[framework](workload, threads)
+
+
+def peers(workload):
+    if workload.loss:
+        return ["PyTorch", "torch.compile", "JAX"]
+    return ["ONNX Runtime", "OpenVINO", *(["PyTorch", "JAX"] if workload.model else [])]

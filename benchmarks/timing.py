@@ -1,0 +1,80 @@
+"""Timing frameworks in turns. Each has a process of its own, which is stopped while another runs: idle pools spin."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import statistics
+import time
+
+import numpy as np
+
+from benchmarks import frameworks
+
+TURN_SECONDS = 0.08
+ROUNDS = 7
+ANSWER_TOLERANCE = 1e-3  # of the answers' range; for training, the answers are the first four losses
+
+
+def _turn(function, batches):
+    """The times of single calls, for one turn, after as long again to warm the caches and wake the threads."""
+    times = []
+    for _ in range(2):
+        times.clear()
+        deadline = time.perf_counter() + TURN_SECONDS
+        while time.perf_counter() < deadline or len(times) < 2:
+            batch = batches[len(times) % len(batches)]
+            start = time.perf_counter()
+            function(*batch)
+            times.append(time.perf_counter() - start)
+    return times
+
+
+def _serve(connection, framework, threads, folder):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # the only way to tell JAX
+    function = batches = None
+    while True:
+        if workload := connection.recv():
+            function, batches = frameworks.prepare(framework, workload, threads, folder), workload.batches()
+            connection.send(np.stack([np.array(function(*batch)) for batch in batches]))
+        else:
+            connection.send(_turn(function, batches))
+
+
+class Contest(contextlib.ExitStack):
+    """The frameworks' processes for one number of threads."""
+
+    def __init__(self, threads, folder):
+        super().__init__()
+        self.threads, self.folder, self.processes = threads, folder, {}
+
+    def _ask(self, framework, message):
+        if framework not in self.processes:
+            spawn = multiprocessing.get_context("spawn")
+            ours, theirs = spawn.Pipe()
+            process = spawn.Process(target=_serve, args=(theirs, framework, self.threads, self.folder))
+            process.start()
+            theirs.close()
+            self.callback(process.kill)
+            self.processes[framework] = process, ours
+        process, connection = self.processes[framework]
+        os.kill(process.pid, signal.SIGCONT)
+        connection.send(message)
+        reply = connection.recv()
+        os.kill(process.pid, signal.SIGSTOP)
+        return reply
+
+    def run(self, workload, names):
+        """Each framework's median seconds for a call. All must give the first one's answers."""
+        if not workload.loss:
+            frameworks.onnx_file(workload, self.folder)  # here, so that PyTorch stays out of the other processes
+        answers = {name: self._ask(name, workload) for name in names}
+        expected = answers[names[0]]
+        for name, answer in answers.items():
+            error = np.abs(answer - expected).max() / np.abs(expected).max()
+            assert error < ANSWER_TOLERANCE, f"{workload.name}: {name} differs from {names[0]} by {error:.1e}"
+        times = {name: [] for name in names}
+        for _ in range(ROUNDS):
+            for name in names:
+                times[name] += self._ask(name, None)
+        return {name: statistics.median(samples) for name, samples in times.items()}
