@@ -123,6 +123,9 @@ class JaxBuilder(Builder):
     def parameter(self, array):
         return array
 
+    def embedding(self, tokens, vocabulary, width):
+        return self.jax.numpy.take(self.weight((vocabulary, width), 0.02), tokens, 0)
+
     def gelu(self, x):
         return self.jax.nn.gelu(x, approximate=False)
 
