@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from basalt_compile.graph.node import Node
 from basalt_compile.native import cache
 from basalt_compile.native.context import check_threads, common_context
 from basalt_compile.native.library import ffi
+from basalt_compile.observe.profile import Profile
+from basalt_compile.observe.recorder import Recorder
 from basalt_compile.ops import arithmetic, leaves, views
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.passes.computation import Check, Computation
@@ -86,6 +88,13 @@ class Memory:
         return self._executable.extent({name: int(size) for name, size in dims.items()}).workspace_bytes
 
 
+class _Route(NamedTuple):
+    """What a call needs, once arrays of its kinds and shapes have been checked."""
+
+    extent: Extent
+    invoke: Callable[[Any, Sequence[Any]], int]  # the runtime's `basalt_call`, or a recorder's stand-in for it
+
+
 class Function:
     """A compiled graph. Call it with arrays, by position or by name; several threads may call it at once."""
 
@@ -97,6 +106,7 @@ class Function:
         updates: Mapping[Any, Any] | None = None,
         training: bool | None = None,
         threads: int | None = None,
+        profile: bool = False,
     ) -> None:
         if optimizer is not None and not hasattr(optimizer, "_updates"):
             raise ParameterError(f"optimizer must be one from basalt_compile.optim, not {type(optimizer).__name__}")
@@ -116,8 +126,8 @@ class Function:
         generated = program.generate(self._computation, program.current_options(), flush=optimizer is not None)
         self._executable = Executable(generated, context, self._threads)
         self.memory = Memory(self._executable, variables)
-        self._extents: dict[Any, Extent] = {}
-        self._invoke = self._executable.invoke
+        self._recorder = Recorder(self._executable) if profile else None
+        self._routes: dict[Any, _Route] = {}
         self._single = len(graph.outputs) == 1 and graph._output_names is None
 
     @property
@@ -134,50 +144,58 @@ class Function:
         """Run once. One output gives an array, several a tuple, a dict a dict; `out=` takes arrays in the same form."""
         # Small models spend longer here than in C, so arrays like those of an earlier call are not checked again.
         try:
-            extent = self._extents[tuple([(type(a), a.shape, a.dtype, a.flags.num) for a in arrays])]
+            route = self._routes[tuple([(type(a), a.shape, a.dtype, a.flags.num) for a in arrays])]
         except (KeyError, AttributeError, TypeError):
             return self._call_with_checks(arrays, named)
         if named:
             return self._call_with_checks(arrays, named)
+        extent, invoke = route
         if not self._single:
-            return self.graph._packaged(self._run(extent, arrays, [_empty(*output) for output in extent.outputs]))
+            return self.graph._packaged(self._run(route, arrays, [_empty(*output) for output in extent.outputs]))
         result = _empty(*extent.outputs[0])
-        if status := self._invoke(extent.handle, [*map(_address, arrays), _address(result)]):
+        if status := invoke(extent.handle, [*map(_address, arrays), _address(result)]):
             raise self._executable.error(status, extent)
         return result
 
-    def _run(self, extent: Extent, inputs: Sequence[Array], outputs: list[Array]) -> list[Array]:
-        if status := self._invoke(extent.handle, [*map(_address, inputs), *map(_address, outputs)]):
-            raise self._executable.error(status, extent)
+    def _run(self, route: _Route, inputs: Sequence[Array], outputs: list[Array]) -> list[Array]:
+        if status := route.invoke(route.extent.handle, [*map(_address, inputs), *map(_address, outputs)]):
+            raise self._executable.error(status, route.extent)
         return outputs
 
-    def _extent_for(self, inputs: Sequence[Array]) -> Extent:
+    def _route_for(self, inputs: Sequence[Array]) -> _Route:
         key = tuple((type(array), array.shape, array.dtype, array.flags.num) for array in inputs)
-        if (extent := self._extents.get(key)) is None:
+        if (route := self._routes.get(key)) is None:
             extent = self._executable.extent(feeds.read_dimensions(self._computation.inputs, [a.shape for a in inputs]))
-            if len(self._extents) >= MAX_REMEMBERED_SHAPES:
-                self._extents.clear()
-            self._extents[key] = extent
-        return extent
+            if len(self._routes) >= MAX_REMEMBERED_SHAPES:
+                self._routes.clear()
+            invoke = self._recorder.invoker(extent) if self._recorder else self._executable.invoke
+            route = self._routes[key] = _Route(extent, invoke)
+        return route
 
     def _call_with_checks(self, positional: Sequence[Any], named: dict[str, Any]) -> Any:
         nodes = self._computation.inputs
         out = None if any(node.name == "out" for node in nodes[len(positional) :]) else named.pop("out", None)
         inputs = feeds.as_arrays(nodes, self.graph._in_order(positional, named))
-        extent = self._extent_for(inputs)
+        route = self._route_for(inputs)
         if out is None:
-            return self.graph._packaged(self._run(extent, inputs, [_empty(*output) for output in extent.outputs]))
+            return self.graph._packaged(self._run(route, inputs, [_empty(*output) for output in route.extent.outputs]))
         if isinstance(out, Mapping):
             out = [out.get(name) for name in self.graph._output_names or ()]
         given = list(out) if isinstance(out, list | tuple) else [out]
-        feeds.check_outputs(given, extent.outputs)
+        feeds.check_outputs(given, route.extent.outputs)
         direct = [
             array if feeds.takes_result_directly(array, inputs) else _empty(array.shape, array.dtype) for array in given
         ]
-        for array, result in zip(given, self._run(extent, inputs, direct), strict=True):
+        for array, result in zip(given, self._run(route, inputs, direct), strict=True):
             if result is not array:
                 array[...] = result
         return self.graph._packaged(given)
+
+    def profile(self) -> Profile:
+        """Each kernel's time over the latest calls. It prints as a table, and `write_trace` writes it for Perfetto."""
+        if self._recorder is None:
+            raise ParameterError("this function keeps no times: compile it with profile=True")
+        return self._recorder.profile()
 
     def export(
         self,
@@ -211,14 +229,16 @@ def compile(
     updates: Mapping[Any, Any] | None = None,
     training: bool | None = None,
     threads: int | None = None,
+    profile: bool = False,
 ) -> Function:
     """Compile a graph, given as a `Graph` or as its inputs and outputs, into one C function.
 
     With an `optimizer`, the first output is the loss and each call takes one step; outputs are those from before the
     step. `updates` maps a state or a parameter to its next value. `training` decides what dropout and batch norm do,
-    and is true by default only with an optimizer. `threads` is the context's by default.
+    and is true by default only with an optimizer. `threads` is the context's by default. With `profile`, each call
+    times its kernels, for `Function.profile` and for `metrics`.
     """
     if isinstance(inputs, Graph) != (outputs is None):
         raise ParameterError("compile takes either a Graph, or inputs and outputs")
     graph = inputs if isinstance(inputs, Graph) else Graph(inputs, outputs if outputs is not None else [])
-    return Function(graph, optimizer=optimizer, updates=updates, training=training, threads=threads)
+    return Function(graph, optimizer=optimizer, updates=updates, training=training, threads=threads, profile=profile)
