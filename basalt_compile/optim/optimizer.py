@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from basalt_compile.errors import ParameterError
 from basalt_compile.frontend.leaves import state
-from basalt_compile.frontend.tensor import StoredTensor
+from basalt_compile.frontend.tensor import StoredTensor, derived
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.native.context import common_context, current
@@ -42,6 +43,9 @@ def clipped(gradients: Mapping[Node, Node], max_norm: Any) -> dict[Node, Node]:
 class Optimizer:
     """The base of optimizers. Parameters that are frozen, or that the loss does not depend on, are left alone."""
 
+    # These are written into compiled steps, so a change would have no effect; only `lr` can be set.
+    _setting_names: tuple[str, ...] = ("max_grad_norm",)
+
     def __init__(self, params: Iterable[StoredTensor], lr: float, max_grad_norm: float | None) -> None:
         self.parameters: list[StoredTensor] = list(
             dict.fromkeys([params] if isinstance(params, StoredTensor) else params)
@@ -63,6 +67,15 @@ class Optimizer:
         self._slot("lr", (), self._dtype)
         self.lr = lr
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._setting_names and name in vars(self):
+            raise ParameterError(f"an optimizer's {name} is fixed when it is made; only lr can be set")
+        super().__setattr__(name, value)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._setting_names}
+
     @property
     def lr(self) -> float:
         """The learning rate. It is state, so setting it compiles nothing."""
@@ -74,12 +87,20 @@ class Optimizer:
         self._state["lr"].assign(within(value, "lr"))
         self._lr = float(value)
 
-    def _slot(self, name: str, shape: Any, dtype: dtypes.DType) -> Node:
+    def _slot(self, name: str, shape: tuple[Any, ...], dtype: dtypes.DType) -> Node:
         """A piece of the optimizer's state, which is zeros when first asked for."""
         if name not in self._state:
             with self._context.as_current():
                 self._state[name] = state(np.zeros(shape, dtype), f"optimizer.{name}", dtype)
-        return self._state[name]._node
+        node = self._state[name]._node
+        if (node.shape, node.dtype) != (shape, dtype):
+            raise ParameterError(f"the optimizer's state {name!r} must be {dtype}{list(shape)}, but is {node}")
+        return node
+
+    def _adopt(self, state: Mapping[str, Node]) -> None:
+        """Go on from the state that another optimizer like this one has reached."""
+        self._state |= {name: typing.cast(StoredTensor, derived(node)) for name, node in state.items()}
+        self._slot("lr", (), self._dtype)
 
     def _slot_for(self, parameter: Node, name: str) -> Node:
         return self._slot(f"{self._positions[parameter]}.{name}", parameter.shape, dtypes.computing(parameter.dtype))

@@ -18,6 +18,8 @@ from basalt_compile.optim.optimizer import Optimizer, within
 class SGD(Optimizer):
     """Stochastic gradient descent, with momentum. Weight decay is added to the gradient."""
 
+    _setting_names = ("momentum", "weight_decay", "max_grad_norm")
+
     def __init__(
         self,
         params: Iterable[StoredTensor],
@@ -44,6 +46,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam. Weight decay is added to the gradient."""
 
+    _setting_names = ("betas", "eps", "weight_decay", "max_grad_norm")
     _decoupled = False
 
     def __init__(
@@ -64,7 +67,7 @@ class Adam(Optimizer):
 
     def _rule(self, gradients: Mapping[Node, Node], lr: Node) -> dict[Node, Node]:
         # Each parameter counts its own steps, so that one that is unfrozen later starts with the right correction.
-        steps = self._slot("steps", len(self.parameters), dtypes.INT64)
+        steps = self._slot("steps", (len(self.parameters),), dtypes.INT64)
         updates = {steps: steps + leaves.constant([int(node in gradients) for node in self._positions], dtypes.INT64)}
         taken, (first, second) = cast(updates[steps], lr.dtype), self.betas
         # 1 - beta**steps, without the cancellation.
