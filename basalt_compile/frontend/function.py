@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -216,6 +217,9 @@ class Function:
         from basalt_compile.frontend import exporting
 
         exporting.load_state(self, path)
+
+    def __reduce__(self) -> Any:
+        return importlib.import_module("basalt_compile.saving").pickled(self)  # a layer above this one
 
     def __repr__(self) -> str:
         return f"<Function of {self.graph}>"
