@@ -1,19 +1,36 @@
 /* The contract between a contraction kernel and its tiles.
  *
- * tile_RxC(sums, rows, right, depth) adds up, for r < R and c < C, the products rows[r][i] * right[j + c] at each step
- * of the depth, and writes the total to sums[r * depth->sums_stride + c]. It reads all R pointers and C columns. */
+ * tile_RxC(sums, rows, right, depth, ahead) adds up, for r < R and c < C, the products rows[r][i] * right[j + c] at each
+ * step of the depth, and writes the total to sums[r * depth->sums_stride + c]. It reads all R pointers and C columns.
+ * Meanwhile it prefetches from `ahead`, which may be any address, what later tiles will read. */
 #ifndef BASALT_TILE_H
 #define BASALT_TILE_H
 
 #include "basalt_base.h"
+
+#if defined(__GNUC__)
+#define FETCH_TO_READ(address) __builtin_prefetch((const void *)(address), 0, 3)
+#define FETCH_TO_WRITE(address) __builtin_prefetch((const void *)(address), 1, 3)
+#else
+#define FETCH_TO_READ(address) ((void)(address))
+#define FETCH_TO_WRITE(address) ((void)(address))
+#endif
 
 /* The steps are `runs` runs of `length`. At step s of run n, i is left_start + n * left_run + s * left_step. */
 struct depth {
     isize runs, length;
     isize left_start, left_run, left_step;
     isize right_start, right_run, right_step;
+    isize ahead_step; /* in bytes */
     isize sums_stride;
     int add; /* to what is in the sums; each call starts from zero, so a long sum is a blocked one */
 };
+
+/* Packed weights lie in the order of their use. Tile number `turn` of a pass fetches its share of the next pass's. */
+INLINE uintptr_t next_panel(const void *panel, const struct depth *depth, size_t row_bytes, isize turn)
+{
+    const size_t steps = (size_t)(depth->runs * depth->length), share = (size_t)turn * 64;
+    return (uintptr_t)panel + steps * (share < row_bytes ? row_bytes + share : 0);
+}
 
 #endif

@@ -6,6 +6,7 @@ the target alone, never on the number of threads, which is why results do not.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from basalt_compile.schedule.groups import Group
 from basalt_compile.targets import Target
 
 TASK_WORK = 1 << 16  # about a microsecond, against some ten nanoseconds to claim a task
+PLENTY_OF_TASKS = 64
 SCALAR_WORK = 8  # what an operation costs outside a vector
 
 
@@ -86,18 +88,22 @@ class Site:
         pointer = self.pointer(access.source)
         return pointer if access.layout.offset == 0 else f"({pointer} + {self.size(access.layout.offset)})"
 
-    def nest(self, axes: Mapping[str, Size], step_work: int, granule: int = 1) -> Nest:
-        """Cut loops into tasks. One axis is cut into chunks; the last only at multiples of `granule`."""
+    def nest(self, axes: Mapping[str, Size], step_work: int, granules: Sequence[int] = ()) -> Nest:
+        """Cut loops into tasks. One axis is cut into chunks; the last axes only at multiples of their `granules`."""
         names, lengths = list(axes), list(axes.values())
         cut = len(names) - 1
-        while cut > 0 and step_work * sizes.estimate(lengths[cut]) <= TASK_WORK:
-            step_work, cut, granule = step_work * sizes.estimate(lengths[cut]), cut - 1, 1
+        # Long tasks go through memory in long runs, so a large kernel has no more than it needs to share them evenly.
+        least = max(TASK_WORK, step_work * math.prod(map(sizes.estimate, lengths)) // PLENTY_OF_TASKS)
+        coarsest = next((len(names) - len(granules) + at for at, size in enumerate(granules) if size > 1), cut)
+        while cut > 0 and (cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):
+            step_work, cut = step_work * sizes.estimate(lengths[cut]), cut - 1
         loops = [Loop(name, "0", self.size(length)) for name, length in axes.items()]
         if not names:
             return Nest(1, [], [])
-        length, chunk = lengths[cut], max(TASK_WORK // max(step_work, 1), 1)
+        length, chunk = lengths[cut], max(least // max(step_work, 1), 1)
         if isinstance(length, int):
             chunk = -(-length // -(-length // chunk))
+        granule = [*[1] * len(names), *granules][cut - len(names)]
         chunk = -(-chunk // granule) * granule
         counts = [*lengths[:cut], sizes.ceil_divide(length, chunk)]
         if sizes.product(counts) == 1:

@@ -14,6 +14,7 @@ from basalt_compile.codegen import spelling
 from basalt_compile.codegen.kernel import Loop, Plan, Site
 from basalt_compile.codegen.statements import (
     Block,
+    Definitions,
     NoVectorFormError,
     Place,
     Statement,
@@ -33,6 +34,8 @@ from basalt_compile.schedule.groups import Geometry, Member
 SUM_BLOCK = 256  # steps of a float32 sum between moves into double
 WORTH_KEEPING = 8  # cycles: a dearer value is stored for the next stage instead of being computed again
 MAX_COPIES = 4  # sums down neighbouring columns that run side by side, to hide the latency of adding
+MAX_ABREAST = 8  # neighbouring windows that share their loads
+MAX_TAPS = 5  # a run of so few steps is written out
 
 
 @dataclass
@@ -65,6 +68,18 @@ class Strip:
     last: list[Statement]
 
 
+@dataclass
+class _Work:
+    """What a stage stores, what it parks for later stages, and what earlier ones left in memory."""
+
+    stores: list[Member]
+    parked: dict[Node, Member]
+    in_memory: dict[Node, Node]
+
+
+Copies = list[tuple[Block, dict[int, int]]]  # side by side; each is some steps along some axes from the loops' indices
+
+
 class _Planner:
     def __init__(self, site: Site, lanes: int) -> None:
         group = self.group = site.group
@@ -94,15 +109,16 @@ class _Planner:
         """Whether the member has a value at each step of a run. With no run, none has."""
         return bool(self.run_axes) and member.count == self.group.count and not isinstance(member.node.op, Reduction)
 
-    def place(self, axes: Sequence[int], copy: int) -> Place:
-        """Where walks over these axes are, `copy` vectors after the loops' indices."""
+    def place(self, axes: Sequence[int], shifts: dict[int, int]) -> Place:
+        """Where walks over these axes are, some steps after the loops' indices."""
 
         def locate(layout: Layout) -> tuple[str, Size]:
             walk = layout.reshaped(tuple(self.axes[axis] for axis in axes))
             assert walk is not None
             step = walk.strides[-1] if self.lanes > 1 and len(self.axes) - 1 in axes else 0
             terms = zip((self.names[axis] for axis in axes), walk.strides, strict=True)
-            return self.site.size.index(terms, walk.offset + step * copy * self.lanes), step
+            shift = sum(stride * shifts.get(axis, 0) for axis, stride in zip(axes, walk.strides, strict=True))
+            return self.site.size.index(terms, walk.offset + shift), step
 
         return locate
 
@@ -177,64 +193,89 @@ class _Planner:
         total = f"lanes_{node.op.name}({total})" if self.along_rows else total
         return accumulator.block.define(total, node.dtype, not self.along_rows)
 
-    def stages(self, blocks: list[Block]) -> Iterator[Stage]:
-        targets = self.targets()
+    def body(self, stage: Stage, copies: Copies, sweep: Sweep, work: _Work) -> list[Statement]:
+        """One step of a stage's innermost loop. Its copies share what they have in common, such as a filter's taps."""
+        statements, shared = [], Definitions()
+        for tap in range(1 if self.along_rows else sweep.step):
+            for outer, shifts in copies:
+                place = self.place(range(len(self.axes)), {**shifts, self.run_axes[-1]: tap})
+                live = sweep.live if self.along_rows else outer.live
+                block = Block(self.site, self.full, place, live, self.numbers, outer, work.in_memory, shared)
+                steps = [self.accumulate(each, block, sweep) for each in stage.accumulators if each.block is outer]
+                kept = [(member, block.value(node)) for node, member in work.parked.items()]
+                block.store_all(work.stores)
+                for member, value in kept:
+                    block.store(member, value)
+                statements += block.take() + steps
+        return statements
+
+    def stages(self, copies: Copies) -> Iterator[Stage]:
+        targets, blocks = self.targets(), [block for block, _ in copies]
         in_memory: dict[Node, Node] = {}
         for members, parked in zip(targets, self.parked(targets), strict=True):
             reductions = [member for member in members if isinstance(member.node.op, Reduction)]
-            stores = [member for member in members if member not in reductions]
+            work = _Work([member for member in members if member not in reductions], parked, in_memory)
             accumulators = [self.accumulator(member, block) for block in blocks for member in reductions]
             stage = Stage(accumulators, f"steps{next(self.numbers)}" if any(each.wide for each in accumulators) else "")
-            for sweep in sweeps(self.axes[-1], self.lanes) if self.along_rows else [Sweep(1)]:
-                statements = []
-                for copy, outer in enumerate(blocks):
-                    live = sweep.live if self.along_rows else outer.live
-                    place = self.place(range(len(self.axes)), copy)
-                    block = Block(self.site, self.full, place, live, self.numbers, outer, in_memory)
-                    steps = [self.accumulate(each, block, sweep) for each in accumulators if each.block is outer]
-                    kept = [(member, block.value(node)) for node, member in parked.items()]
-                    block.store_all(stores)
-                    for member, value in kept:
-                        block.store(member, value)
-                    statements += block.take() + steps
-                stage.bodies.append((sweep, statements))
+            length = self.axes[self.run_axes[-1]]
+            taps = length if isinstance(length, int) and length <= MAX_TAPS and self.is_small else 1
+            for sweep in sweeps(length, self.lanes) if self.along_rows else [Sweep(taps)]:
+                stage.bodies.append((sweep, self.body(stage, copies, sweep, work)))
             stage.before = [statement for block in blocks for statement in block.take()]
             for accumulator in accumulators:
                 accumulator.block.values[accumulator.member.node] = self.finish(accumulator, stage.counter)
             in_memory |= {node: member.node for node, member in parked.items()}
-            in_memory |= {member.node: member.node for member in stores if member.region is None}
+            in_memory |= {member.node: member.node for member in work.stores if member.region is None}
             yield stage
 
-    def strip(self, sweep: Sweep) -> Strip:
-        copies = range(max(sweep.step // self.lanes, 1))
-        blocks = [
-            Block(self.site, self.reduced, self.place(self.parallel, copy), sweep.live, self.numbers) for copy in copies
-        ]
-        stages = list(self.stages(blocks))
-        for block in blocks:
+    def strip(self, abreast: int, sweep: Sweep) -> Strip:
+        """The work on `abreast` neighbours along the last axis but one, and a sweep's step along the last."""
+        copies = []
+        for steps in itertools.product(range(abreast), range(0, sweep.step, self.lanes)):
+            shifts = dict(zip(reversed(self.parallel), reversed(steps), strict=False))
+            place = self.place(self.parallel, shifts)
+            copies.append((Block(self.site, self.reduced, place, sweep.live, self.numbers), shifts))
+        stages = list(self.stages(copies))
+        for block, _ in copies:
             block.store_all([member for member in self.group.stored if not self.is_full(member)])
-        return Strip(stages, [statement for block in blocks for statement in block.take()])
+        return Strip(stages, [statement for block, _ in copies for statement in block.take()])
 
-    def copies(self) -> int:
-        if self.along_rows or not self.run_axes or self.lanes == 1 or len(self.group.members) > 12:
+    @property
+    def is_small(self) -> bool:
+        """Whether the kernel sums down columns, with so little code that it can be repeated."""
+        return bool(self.run_axes) and not self.along_rows and self.lanes > 1 and len(self.full) <= 2
+
+    def abreast(self) -> int:
+        """How many neighbours along the last axis but one to take at once: several if they read the same operand."""
+        if not self.is_small or len(self.parallel) < 2 or len(self.reduced) > 6:
             return 1
-        length = self.axes[-1]
-        vectors = length // self.lanes if isinstance(length, int) else 1
-        even = max(copies for copies in range(1, MAX_COPIES + 1) if vectors % copies == 0)
-        return even if even > 1 or vectors < MAX_COPIES else MAX_COPIES
+        walks = (x.layout.reshaped(self.axes) for member in self.full.values() for x in member.reads)
+        shared = any(walk and walk.strides[self.parallel[-2]] == 0 and walk.strides[-1] != 0 for walk in walks)
+        return _side_by_side(self.axes[self.parallel[-2]], MAX_ABREAST) if shared else 1
 
     def plan(self) -> Plan:
         vectorised = bool(self.parallel) and not self.along_rows
-        copies, work = self.copies(), step_work(self.group, self.lanes)
+        abreast, work, copies = self.abreast(), step_work(self.group, self.lanes), 1
+        if abreast == 1 and vectorised and self.run_axes and self.lanes > 1 and len(self.group.members) <= 12:
+            copies = _side_by_side(self.axes[-1] // self.lanes, MAX_COPIES)
         parts = sweeps(self.axes[-1], self.lanes, copies) if vectorised else [Sweep(1)]
-        strips = [(sweep, self.strip(sweep)) for sweep in parts]
+        rows = sweeps(self.axes[self.parallel[-2]], 1, abreast) if abreast > 1 else [Sweep(1)]
+        strips = [(row, [(sweep, self.strip(row.step, sweep)) for sweep in parts]) for row in rows]
         axes = {self.names[axis]: self.axes[axis] for axis in self.parallel}
         run = max(sizes.estimate(self.geometry.run), self.lanes * 2 if self.along_rows else 1)
-        nest = self.site.nest(axes, work * run, self.lanes * copies if vectorised else 1)
+        nest = self.site.nest(axes, work * run, (abreast, self.lanes * copies if vectorised else 1))
         runs = [Loop(self.names[axis], "0", self.site.size(self.axes[axis])) for axis in self.run_axes]
         flops = sum(member.count for member in self.group.members if member.region is None)
-        values = {"nest": nest, "strips": strips, "runs": runs, "sum_block": SUM_BLOCK}
+        values = {"nest": nest, "strips": strips, "abreast": abreast > 1, "runs": runs, "sum_block": SUM_BLOCK}
         return Plan("loop", values, nest.tasks, self.group.count * work, flops)
+
+
+def _side_by_side(count: Size, most: int) -> int:
+    """How many of `count` things to take at once: a number that divides it, unless only small ones do."""
+    if not isinstance(count, int):
+        return 1
+    even = max(each for each in range(1, most + 1) if count % each == 0)
+    return even if even * 2 >= min(count, most) else MAX_COPIES
 
 
 def plan_loop(site: Site) -> Plan:

@@ -7,6 +7,7 @@ from typing import Any
 
 from basalt_compile.codegen import spelling
 from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site
+from basalt_compile.codegen.statements import sweeps
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Node, Op
@@ -120,6 +121,33 @@ def _overlap_add(site: Site, node: Node) -> Plan:
         "added": spelling.element(arithmetic.add, node.dtype, ["to[c]", "from[c]"]),
     }
     return Plan("overlap_add", values, node.shape[0], x.count * 4, x.count)
+
+
+@planner(lowered.TO_WINOGRAD)
+@planner(lowered.FROM_WINOGRAD)
+def _winograd(site: Site, node: Node) -> Plan:
+    inward, side = node.op is lowered.TO_WINOGRAD, node.attrs["side"]
+    image, places = (node.inputs[0], node) if inward else (node, node.inputs[0])
+    matrix = lowered.WINOGRAD[side].input if inward else lowered.WINOGRAD[side].output
+    _, batch, down, across, channels = places.shape
+    pixels, plane = Layout.dense(image.shape).strides, places.count // places.shape[0]
+    axes = {"item": batch, "y": down, "x": across}
+    nest = site.nest(axes, sizes.estimate(channels * places.shape[0] * SCALAR_WORK))
+    # Where a tile starts, and the strides of its two axes.
+    walks = [
+        (site.size.index(zip(axes, (pixels[0], pixels[1] * side, pixels[2] * side), strict=True)), *pixels[1:3]),
+        (site.size.index(zip(axes, Layout.dense(places.shape).strides[1:4], strict=True)), plane * (side + 2), plane),
+    ]
+    source, result = [(start, *map(site.size, strides)) for start, *strides in (walks if inward else walks[::-1])]
+    rows = [
+        [(column, spelling.literal(weight, node.dtype)) for column, weight in enumerate(row) if weight]
+        for row in matrix
+    ]
+    values = {"nest": nest, "source": source, "result": result, "rows": rows, "span": side + 2}
+    values |= {"channels": site.size(channels), "parts": [(each, each) for each in sweeps(channels, site.target.lanes)]}
+    return Plan(
+        "winograd", common_values(site, node) | values, nest.tasks, places.count * SCALAR_WORK, places.count * 8
+    )
 
 
 def plan_fill(site: Site) -> Plan:

@@ -54,6 +54,9 @@ class Value:
         return f"ivec_splat({'-' if self.dtype == dtypes.BOOL else ''}(int32_t){self.text})"
 
 
+Definitions = dict[tuple[str, DType], Value]  # the variables of a scope, by their expressions
+
+
 @dataclass(frozen=True)
 class Statement:
     """`declared target = expression;`, where the first part, or the first two, may be missing."""
@@ -109,9 +112,9 @@ class Block:
     numbers: Iterator[int] = field(default_factory=itertools.count)  # of variables, shared with enclosing scopes
     outer: Block | None = None  # the scope of the members of the reduced level
     in_memory: Mapping[Node, Node] = field(default_factory=dict)  # values kept by earlier loops, and in whose buffers
+    defined: Definitions = field(default_factory=dict)
     values: dict[Node, Value] = field(default_factory=dict)
     statements: list[Statement] = field(default_factory=list)
-    _defined: dict[str, Value] = field(default_factory=dict)
 
     def take(self) -> list[Statement]:
         """The statements since the last call."""
@@ -122,9 +125,9 @@ class Block:
         """A new variable."""
         if varies and dtype not in _VECTORS:
             raise NoVectorFormError
-        if expression in self._defined and self._defined[expression].dtype == dtype:
-            return self._defined[expression]
-        value = self._defined[expression] = Value(f"v{next(self.numbers)}", dtype, varies)
+        if (expression, dtype) in self.defined:
+            return self.defined[expression, dtype]
+        value = self.defined[expression, dtype] = Value(f"v{next(self.numbers)}", dtype, varies)
         kind = spelling.c_type(dtype) if not varies else "vec" if dtype == dtypes.FLOAT32 else "ivec"
         self.statements.append(Statement(expression, value.text, f"const {kind}"))
         return value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,3 +43,52 @@ TILED = Op(
 )
 # What a program computes from frozen values ahead of its calls.
 PREPARED = Op("prepared", Family.LEAF, infer=lambda name, shape, dtype: (shape, dtype), unique=True)
+
+
+class Winograd(NamedTuple):
+    """Along one axis, results = output · ((filter · taps) × (input · values)); see Lavin and Gray (2016)."""
+
+    input: tuple[tuple[float, ...], ...]
+    filter: tuple[tuple[float, ...], ...]
+    output: tuple[tuple[float, ...], ...]
+
+
+def _toom_cook(*points: float) -> Winograd:
+    """The matrices that come from evaluating polynomials at these points and at infinity."""
+    others = [np.poly([other for other in points if other != point]) for point in points]
+    scales = [float(np.polyval(polynomial, point)) for polynomial, point in zip(others, points, strict=True)]
+    rows = [*((*polynomial[::-1], 0) for polynomial in others), np.poly(points)[::-1]]
+    taps = [tuple(point**power / scale for power in range(3)) for point, scale in zip(points, scales, strict=True)]
+    side = len(points) - 1
+    results = [(*(point**power for point in points), float(power == side - 1)) for power in range(side)]
+    return Winograd(tuple(tuple(map(float, row)) for row in rows), (*taps, (0, 0, 1)), tuple(results))
+
+
+# By the side of a tile of results. These points are exact in binary, and round less than the usual ±1 and ±2.
+WINOGRAD = {2: _toom_cook(0, 1, -1), 4: _toom_cook(0, 0.75, -0.75, 1.5, -1.5)}
+
+
+def _to_winograd_shape(x: Node, side: int) -> tuple[Shape, DType]:
+    return ((side + 2) ** 2, x.shape[0], *((length - 2) // side for length in x.shape[1:3]), x.shape[3]), x.dtype
+
+
+def _to_winograd_reference(x: Array, side: int) -> Any:
+    tiles = np.lib.stride_tricks.sliding_window_view(x, (side + 2, side + 2), (1, 2))[:, ::side, ::side]
+    places = np.einsum("pi,qj,nyxcij->pqnyxc", WINOGRAD[side].input, WINOGRAD[side].input, tiles)
+    return places.reshape((side + 2) ** 2, *places.shape[2:])
+
+
+def _from_winograd_reference(x: Array, side: int) -> Any:
+    places = x.reshape(side + 2, side + 2, *x.shape[1:])
+    tiles = np.einsum("ip,jq,pqnyxc->nyixjc", WINOGRAD[side].output, WINOGRAD[side].output, places)
+    return tiles.reshape(x.shape[1], x.shape[2] * side, x.shape[3] * side, x.shape[4])
+
+
+# From [batch, height, width, channels] to [places, batch, tiles down, tiles across, channels], and back.
+TO_WINOGRAD = Op("to_winograd", Family.STANDALONE, _to_winograd_shape, _to_winograd_reference)
+FROM_WINOGRAD = Op(
+    "from_winograd",
+    Family.STANDALONE,
+    infer=lambda x, side: ((x.shape[1], x.shape[2] * side, x.shape[3] * side, x.shape[4]), x.dtype),
+    reference=_from_winograd_reference,
+)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from basalt_compile.graph import shapes
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import assembly, views
+from basalt_compile.ops.windows import WINDOWS
 from basalt_compile.passes.access import Accesses
 from basalt_compile.passes.computation import Computation, Options
 
@@ -21,6 +22,8 @@ def _best_order(operands: list[Node], accesses: Accesses) -> tuple[int, ...] | N
     """The order in memory that the operands share. Where they differ, channels-last wins, as the likeliest to last."""
     orders = set()
     for x in operands:
+        if x.op is WINDOWS:  # its taps must stay side by side, to be reduced in one kernel
+            return None
         layout = accesses[x].layout
         if 0 not in layout.coalesced().strides:
             orders.add(layout.memory_order())

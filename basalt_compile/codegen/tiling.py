@@ -1,0 +1,127 @@
+"""How a product is cut up: into blocks for tasks, passes over its depth, and tiles for registers."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from basalt_compile.codegen import spelling
+from basalt_compile.codegen.kernel import TASK_WORK, Plan
+from basalt_compile.graph import sizes
+from basalt_compile.graph.dtypes import DType
+from basalt_compile.graph.layout import Layout, axes_between
+from basalt_compile.graph.shapes import Shape
+from basalt_compile.graph.sizes import Size
+from basalt_compile.ops import arithmetic
+from basalt_compile.passes.reductions import ENOUGH_TASKS
+from basalt_compile.targets import Target, Tile
+
+LONGEST_PASS = 512  # steps; it also bounds how many terms are added one after another
+FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their passes are shorter
+_VECTOR_FORMS = {
+    "zero": "vec_splat(0)",
+    "splat": "vec_splat(%s)",
+    "load": "vec_load(&%s)",
+    "store": "vec_store(&%s, %s)",
+    "add": "vec_add(%s, %s)",
+    "fma": "vec_fma(%s, %s, %s)",
+}
+
+
+def round_up(count: int, multiple: int) -> int:
+    """The next multiple."""
+    return -(-count // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The depth as loops. A tile takes `block` steps of axis `blocked` at a time, and all of the one axis after it."""
+
+    axes: Shape
+    blocked: int
+    block: int
+
+    @property
+    def nested(self) -> bool:
+        """Whether a tile walks two axes."""
+        return self.blocked < len(self.axes) - 1
+
+    @property
+    def single(self) -> bool:
+        """Whether one call of a tile covers the whole depth."""
+        return self.blocked == 0 and self.axes[0] == self.block
+
+
+def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -> Passes:
+    """Cut the depth, as both operands walk it, so that a pass over one panel stays in cache."""
+    axes = axes_between([*left.cuts(), *right.cuts(), left.count]) or (1,)
+    far = sizes.estimate(left.strides[-1]) >= FAR_STRIDE if left.strides else False
+    limit = min(target.panel_bytes // row_bytes, LONGEST_PASS // (2 if far else 1))
+    nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= limit
+    blocked = len(axes) - 1 - nested
+    length, block = axes[blocked], limit // sizes.estimate(axes[-1]) if nested else limit
+    return Passes(axes, blocked, -(-length // -(-length // block)) if isinstance(length, int) else block)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """The part of each product that one task computes."""
+
+    rows: int
+    columns: int
+    rows_first: bool  # consecutive tasks go down the rows, so threads share out the columns
+
+
+def choose_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[int, ...], single: bool) -> Blocking:
+    """Blocks for (stack, rows, depth, columns) that fit the stack and are many enough to share evenly."""
+    stack, rows, depth, columns = extents
+    room = max(target.block_bytes // itemsize, tile.rows * tile.columns)
+    # One pass keeps only a tile of sums, so its blocks may be as wide as a right operand that stays near.
+    wanted = max(64, TASK_WORK // (rows * depth), room // depth if single else 0)
+    width = max(min(wanted, round_up(columns, tile.columns), room // tile.rows) // tile.columns, 1) * tile.columns
+    tallest = max(room // (max(tile.columns, 32) if single else width) // tile.rows, 1) * tile.rows
+    across, down = -(-columns // width), -(-rows // tallest)
+
+    def height(blocks: int) -> int:
+        return round_up(-(-rows // blocks), tile.rows)
+
+    # Threads that share out rows read what they wrote themselves in the last kernel, which is worth some rereading.
+    left, right, result = (count * itemsize for count in (rows * depth, depth * columns, rows * columns))
+    rows_first = right > left + result
+    if not rows_first and right > target.cache_bytes and width * depth * itemsize <= target.cache_bytes:
+        rows_first = left <= target.cache_bytes or width >= height(down) // 2
+
+    def too_few(blocks: int) -> bool:
+        count = stack * -(-rows // height(blocks))
+        shared = count * across if rows_first else count
+        return count * across < ENOUGH_TASKS or (shared % 2 == 1 and shared < 3 * ENOUGH_TASKS)
+
+    while too_few(down) and height(down) > 2 * tile.rows and height(down + 1) * width * depth >= TASK_WORK:
+        down += 1
+    return Blocking(height(down), width, rows_first)
+
+
+def tile_plan(rows: int, columns: int, dtype: DType, lanes: int) -> Plan:
+    """The function for one tile; see runtime_c/basalt_tile.h."""
+    vectors, kind, forms = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS
+    if lanes == 1:
+        add, times = (f"({spelling.element(op, dtype, ['%s', '%s'])})" for op in (arithmetic.add, arithmetic.multiply))
+        forms = {"zero": "0", "splat": "%s", "load": "%s", "store": "%s = %s", "add": add, "fma": add % (times, "%s")}
+    # A small tile takes several steps at once, into sums of their own, since each FMA waits for the last on its sum.
+    ways = min(max(8 // (rows * vectors), 1), 4)
+    values = {"rows": rows, "vectors": vectors, "lanes": lanes, "ways": ways, "type": kind, "forms": forms}
+    return Plan("tile", {**values, "sum_type": "vec" if lanes > 1 else kind}, 0, 0)
+
+
+def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:
+    """The rows and columns of each tile that a product needs, after the condition for its use, first choice first."""
+    heights, widths = {tile.rows, (tile.rows + 1) // 2, 1}, {tile.columns}
+    if isinstance(rows, int):
+        heights = {min(rows, tile.rows), rows % tile.rows} - {0}
+    if isinstance(columns, int):
+        widths = {round_up(width, lanes) for width in (min(columns, tile.columns), columns % tile.columns) if width}
+    choices = []
+    for width, height in itertools.product(sorted(widths), sorted(heights)):
+        tests = {f"width - c <= {width}": width < max(widths), f"height - r <= {height}": height < max(heights)}
+        choices.append((" && ".join(test for test, needed in tests.items() if needed), height, width))
+    return choices
