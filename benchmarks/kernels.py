@@ -1,0 +1,60 @@
+"""Basalt against the machine and itself: a product against the FMA peak, subnormals, and the growth of compile time."""
+
+import os
+import statistics
+import tempfile
+import time
+import timeit
+
+import numpy as np
+
+import basalt_compile as bc
+from basalt_compile import nn, optim
+from basalt_compile.observe.peak import fma_peak
+from benchmarks import frameworks, tables
+from benchmarks.workloads import WORKLOADS
+
+
+def median_seconds(call, repeat=40):
+    return statistics.median(timeit.repeat(call, number=1, repeat=repeat))
+
+
+def share_of_peak(threads, side=1024):
+    a, b = (bc.input(name, (side, side)) for name in "ab")
+    product = bc.compile([a, b], a @ b, threads=threads)
+    left, right = np.random.default_rng(0).standard_normal((2, side, side), np.float32)
+    out = product(left, right)
+    np.testing.assert_allclose(out[:, 0], (left * right[:, 0]).sum(1), atol=1e-3)
+    speed, peak = 2 * side**3 / median_seconds(lambda: product(left, right, out=out)), fma_peak(threads)
+    return f"{speed / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s: {speed / peak:.0%}"
+
+
+def late_in_training(steps=6000):
+    """On one batch the gradients die away, and Adam's averages decay through the subnormal range."""
+    step, (batch,) = frameworks.basalt(WORKLOADS["train-mlp"], 1), WORKLOADS["train-mlp"].batches(1)
+    times = timeit.repeat(lambda: step(*batch), number=1, repeat=steps)
+    early, *later = (statistics.median(times[start : start + 500]) for start in range(0, steps, 500))
+    return f"first 500 steps {tables.duration(early)}, slowest later 500 {tables.duration(max(later))}"
+
+
+def compile_seconds(layers):
+    """Every layer has a width of its own, so that no two share a kernel."""
+    x, widths = bc.input("x", ("batch", 16)), range(16, 17 + layers)
+    net = nn.Sequential(*(nn.Sequential(nn.Linear(width, width + 1), nn.ReLU()) for width in widths[:-1]))
+    start = time.perf_counter()
+    bc.compile([x], net(x).mean(), optimizer=optim.AdamW(net.parameters()))
+    return time.perf_counter() - start
+
+
+def main():
+    tables.header("measure", "result")
+    for threads in (1, 2):
+        tables.row(f"1024³ product, {threads} thread{'s' * (threads > 1)}, of the FMA peak", share_of_peak(threads))
+    tables.row("train-mlp on one batch for 6,000 steps, 1 thread", late_in_training())
+    with tempfile.TemporaryDirectory() as os.environ["BASALT_CACHE_DIR"]:
+        few, many = map(compile_seconds, (8, 80))
+    tables.row("compiling a training step of 8 and of 80 different layers", f"{few:.1f} s and {many:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The way to the first training step, and the memory that training takes. Each figure is from a new process."""
+
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import frameworks, tables
+from benchmarks.workloads import WORKLOADS
+
+PACKAGES = {"Basalt": "basalt_compile", "JAX": "jax", "PyTorch": "torch._dynamo", "torch.compile": "torch"}
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def train(framework, name):
+    importlib.import_module(PACKAGES[framework])
+    batches, imported, resident = WORKLOADS[name].batches(), time.time(), megabytes("VmRSS")
+    step = frameworks.prepare(framework, WORKLOADS[name], 2, None)
+    step(*batches[0])
+    stepped = time.time()
+    for batch in batches:
+        step(*batch)
+    print(json.dumps({"imported": imported, "stepped": stepped, "grown": megabytes("VmHWM") - resident}))
+
+
+def measure(framework, name, cache):
+    """Seconds to the first step from the start and from the end of imports, and megabytes taken since imports."""
+    environment = {**os.environ, "BASALT_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
+    start, command = time.time(), [sys.executable, "-m", __spec__.name, framework, name]
+    found = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+    return found["stepped"] - start, found["stepped"] - found["imported"], found["grown"]
+
+
+def main():
+    tables.header(
+        "workload",
+        *("first step: Basalt", "JAX", "torch.compile"),
+        "Basalt after imports: empty cache, warm cache",
+        "peak memory over imports: Basalt, PyTorch",
+    )
+    for name in (name for name, workload in WORKLOADS.items() if workload.loss):
+        with tempfile.TemporaryDirectory() as cache:
+            order = ("Basalt", "Basalt", "JAX", "torch.compile", "PyTorch")
+            cold, warm, jax, compiled, eager = (measure(framework, name, cache) for framework in order)
+        tables.row(
+            name,
+            f"{cold[0]:.1f} s",
+            f"{jax[0]:.1f} s: {tables.verdict(jax[0] / cold[0], 1)}",
+            f"{compiled[0]:.1f} s: {tables.verdict(compiled[0] / cold[0], 5)}",
+            f"{cold[1]:.2f} s, {warm[1]:.2f} s",
+            f"{cold[2]:.0f} MB, {eager[2]:.0f} MB",
+        )
+
+
+if __name__ == "__main__":
+    train(*sys.argv[1:]) if sys.argv[1:] else main()

@@ -1,0 +1,20 @@
+"""Printing results as Markdown."""
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def header(*cells):
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def duration(seconds):
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}" if seconds * scale < 999.5 else f"{seconds * scale:.0f} {unit}"
+
+
+def verdict(ratio, target):
+    """A ratio, with a miss marked as plainly as possible."""
+    return f"{ratio:.2f}×" + ("" if ratio >= target else " **missed**")
