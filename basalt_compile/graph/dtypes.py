@@ -23,7 +23,7 @@ FLOAT64: DType = np.dtype("float64")
 
 _NAMES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 SUPPORTED: dict[str, DType] = {name: np.dtype(name) for name in _NAMES}
-_CANONICAL = {dtype.newbyteorder(order): dtype for dtype in SUPPORTED.values() for order in ("<", ">")}  # type: ignore[arg-type]
+_CANONICAL = {dtype.newbyteorder(order): dtype for dtype in SUPPORTED.values() for order in ("<", ">")}
 
 
 def as_dtype(value: Any) -> DType:
@@ -79,7 +79,7 @@ def to_array(data: Any, dtype: Any = None, *, what: str = "the data") -> Array:
         raise ParameterError(f"{what} has masked values: give them a value with .filled()")
     wanted = as_dtype(dtype if dtype is not None else FLOAT32 if array.dtype.kind == "f" else array.dtype)
     with np.errstate(all="ignore"):
-        converted: Array = np.require(array, wanted, "CAE")
+        converted: Array = np.require(array, wanted, ("C", "A", "E"))
         if wanted != array.dtype and not (wanted.kind == "f" and array.dtype.kind == "f"):
             changed = (converted.astype(array.dtype) != array) | (converted != array)
             if changed.any():

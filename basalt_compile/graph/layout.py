@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -89,7 +90,7 @@ class Layout:
         slots = [axis for axis, size in enumerate(self.shape) if size != 1]
         steps = {axis: abs(sizes.estimate(self.strides[axis])) for axis in slots}
         order, covered = list(range(len(self.shape))), 1
-        for axis in sorted(reversed(slots), key=steps.__getitem__):
+        for axis in sorted(slots, key=lambda axis: (steps[axis], -axis)):
             if steps[axis] < covered:
                 return None
             order[slots.pop()] = axis
@@ -102,7 +103,7 @@ def axes_between(cuts: Iterable[Size]) -> Shape | None:
     distinct: Sequence[Size] = list({1, *cuts})
     chain = sorted(distinct, key=lambda cut: sum(sizes.exact_quotient(cut, other) is not None for other in distinct))
     axes = []
-    for inner, outer in zip(chain, chain[1:], strict=False):
+    for inner, outer in itertools.pairwise(chain):
         if (size := sizes.exact_quotient(outer, inner)) is None:
             return None
         axes.append(size)

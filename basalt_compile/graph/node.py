@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,11 @@ from basalt_compile.graph.sizes import Size
 
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 2**47  # the address space of a 64-bit process; it keeps every offset far inside int64
+
+
+def is_too_large(shape: Shape, dtype: DType) -> bool:
+    """Whether the sizes that are known pass the limit. An empty axis excuses nothing: the others still make strides."""
+    return math.prod(size for size in shape if isinstance(size, int) and size) * dtype.itemsize > MAX_TENSOR_BYTES
 
 
 class Family(enum.Enum):
@@ -96,7 +102,7 @@ class Node:
         self.serial = next(_SERIALS)
         if len(self.shape) > MAX_RANK:
             raise UnsupportedError(f"{op.name}: a tensor has at most {MAX_RANK} axes, not {len(self.shape)}")
-        if isinstance(self.count, int) and self.count * self.dtype.itemsize > MAX_TENSOR_BYTES:
+        if is_too_large(self.shape, self.dtype):
             raise UnsupportedError(f"{op.name}: a tensor of shape {self.shape} is over the limit of 2**47 bytes")
 
     @property

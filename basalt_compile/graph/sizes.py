@@ -194,6 +194,13 @@ def never_negative(size: Size) -> bool:
     )
 
 
+def _clamped(size: Size) -> Size:
+    match _terms(size):
+        case (((Clamped(inner),), 1), ((), less)) if less < 0:  # so that x[1:][1:]... does not nest without end
+            return maximum(inner + less, 0)
+    return _of_atom(Clamped(size))
+
+
 def maximum(a: Size, b: Size) -> Size:
     """The larger of two sizes."""
     excess = a - b
@@ -201,7 +208,7 @@ def maximum(a: Size, b: Size) -> Size:
         return a
     if never_negative(-excess):
         return b
-    return b + _of_atom(Clamped(excess)) if _terms(excess)[0][1] > 0 else a + _of_atom(Clamped(-excess))
+    return b + _clamped(excess) if _terms(excess)[0][1] > 0 else a + _clamped(-excess)
 
 
 def minimum(a: Size, b: Size) -> Size:

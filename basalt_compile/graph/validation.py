@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import networkx as nx
 
-from basalt_compile.errors import GraphError, UnsupportedError
-from basalt_compile.graph import walk
-from basalt_compile.graph.node import Node
+from basalt_compile.errors import GraphError, OutOfMemoryError, UnsupportedError
+from basalt_compile.graph import shapes, walk
+from basalt_compile.graph.node import Node, is_too_large
 from basalt_compile.graph.sizes import Symbolic
 
 MAX_NODES = 1_000_000
@@ -37,11 +37,26 @@ def validate(inputs: Sequence[Node], roots: Sequence[Node]) -> None:
             raise GraphError(f"input {index} is a {node.op.name}, not a tensor made by input()")
     if repeated := [name for name, count in Counter(node.name for node in inputs).items() if count > 1]:
         raise GraphError(f"two inputs are named {repeated[0]!r}: give each its own name, and list it once")
+    if (count := len(walk.ordered(roots))) > MAX_NODES:
+        raise UnsupportedError(f"the graph has {count} nodes, over the limit of {MAX_NODES}")
     graph = to_networkx(roots)
-    if len(graph) > MAX_NODES:
-        raise UnsupportedError(f"the graph has {len(graph)} nodes, over the limit of {MAX_NODES}")
     sources = (node for node, degree in graph.in_degree if degree == 0)
     if missing := [repr(node.name) for node in sources if node.op.name == "input" and node not in inputs]:
         raise GraphError(f"the result depends on {', '.join(missing)}, missing from the inputs")
     if unknown := walk.dimension_names([*graph, *inputs]) - set(input_dimensions(inputs)):
         raise GraphError(f"no input has an axis named {min(unknown)!r}, so its size cannot be known")
+
+
+def varying_tensors(roots: Sequence[Node]) -> list[Node]:
+    """One node for each shape and dtype whose size is known only when a function is called."""
+    nodes = (node for node in walk.ordered(roots) if not shapes.is_static(node.shape))
+    return list({(node.shape, node.dtype): node for node in nodes}.values())
+
+
+def check_bytes(nodes: Iterable[Node], dims: Mapping[str, int]) -> None:
+    """Refuse dimensions that take a tensor over the limit. Even one that is never stored would overflow C's indices."""
+    for node in nodes:
+        if is_too_large(shape := walk.resized(node.shape, dims), node.dtype):
+            raise OutOfMemoryError(
+                f"a tensor of shape {node.shape} would be {shape}, over the limit of 2**47 bytes: use smaller inputs"
+            )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 import os
 import re
 import shutil
@@ -21,9 +20,8 @@ from basalt_compile.native.toolchain import Toolchain, toolchain
 
 MAX_BYTES = 1 << 30
 SOURCE, LIBRARY, DIGEST = "program.c", "library.so", "digest"
-_BUILDS_BETWEEN_PRUNINGS = 100
+_BUILDS_BETWEEN_PRUNINGS = 64
 _ABANDONED_SECONDS = 24 * 3600
-_builds = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,10 @@ class Entry:
 
 def directory() -> Path:
     """Where the cache is."""
-    return Path(os.environ.get("BASALT_CACHE_DIR") or platformdirs.user_cache_dir("basalt")).absolute()
+    try:
+        return Path(os.environ.get("BASALT_CACHE_DIR") or platformdirs.user_cache_dir("basalt")).expanduser().absolute()
+    except RuntimeError as error:
+        raise CompileError("there is no home folder to keep compiled code in: set BASALT_CACHE_DIR") from error
 
 
 def entries() -> list[Entry]:
@@ -96,7 +97,7 @@ def build(source: str, units: Callable[[], Sequence[str]] | None = None) -> Path
             os.utime(entry)
         return entry
     try:
-        if next(_builds) % _BUILDS_BETWEEN_PRUNINGS == 0:
+        if int(entry.name, 16) % _BUILDS_BETWEEN_PRUNINGS == 0:  # by chance, so that short processes share the work
             prune()
         _publish(entry, source, units() if units else [source], compiler)
     except OSError as error:

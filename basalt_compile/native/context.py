@@ -61,12 +61,14 @@ class Context:
     @property
     def handle(self) -> Any:
         """The context's record in the runtime."""
-        with self._lock:
-            self.check_open()
-            if self._handle is None:
-                limit = _NO_LIMIT if self.memory_limit is None else min(self.memory_limit, _NO_LIMIT)
-                self._handle = ffi.gc(runtime().basalt_context_new(limit), runtime().basalt_context_release)
-            return self._handle
+        self.check_open()
+        if self._handle is None:
+            limit = _NO_LIMIT if self.memory_limit is None else min(self.memory_limit, _NO_LIMIT)
+            handle = ffi.gc(runtime().basalt_context_new(limit), runtime().basalt_context_release)
+            with self._lock:
+                self.check_open()
+                self._handle = self._handle or handle
+        return self._handle
 
     def close(self) -> None:
         """Wait for running calls, and free everything. Closing twice is harmless."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,7 @@ RUN, PREPARE = "basalt_run", "basalt_prepare"  # the routines of a compiled prog
 
 ffi: Any = cffi.FFI()
 ffi.cdef(runtime_file("basalt_runtime.h"))
-_runtime: list[Any] = []
-_runtime_lock = threading.Lock()
+_runtimes: list[Any] = []  # the first to arrive serves; a lock held through a compile would hang a forked child
 
 
 def _open(entry: Path, declared: Any) -> Any:
@@ -43,8 +41,6 @@ class Library:
 
 def runtime() -> Any:
     """The runtime library. There is one in a process, built on first use."""
-    if not _runtime:
-        with _runtime_lock:
-            if not _runtime:
-                _runtime.append(_open(cache.build(amalgamate("basalt_runtime.c")), ffi))
-    return _runtime[0]
+    if not _runtimes:
+        _runtimes.append(_open(cache.build(amalgamate("basalt_runtime.c")), ffi))
+    return _runtimes[0]

@@ -16,6 +16,8 @@ from basalt_compile.errors import CompileError
 from basalt_compile.targets import TARGETS, Target
 
 FLAGS = ("-std=c11", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", "-pipe")
+# The parts of fast maths that no macro gives away.
+_UNSAFE = {"-funsafe-math-optimizations", "-fassociative-math", "-fno-honor-nans", "-fno-honor-infinities"}
 _THIS_CPU = {"x86_64": ("-march=native",), "aarch64": ("-mcpu=native",)}
 
 
@@ -71,11 +73,17 @@ class Toolchain:
 @functools.cache
 def _probe(compiler: str, flags: str, search_path: str | None) -> Toolchain:
     try:
-        command = (*shlex.split(compiler), *FLAGS, *_THIS_CPU.get(platform.machine(), ()), *shlex.split(flags))
+        program, *rest = shlex.split(compiler)
+        program = os.path.abspath(program) if os.sep in program else program  # it runs in another folder
+        command = (program, *rest, *FLAGS, *_THIS_CPU.get(platform.machine(), ()), *shlex.split(flags))
     except ValueError as error:
         raise CompileError(f"CC and CFLAGS must be quoted as in a shell: {error}") from error
     macros = run_compiler([*command, "-dM", "-E", "-x", "c", "-"])
-    if "#define __FAST_MATH__ " in macros or "#define __FINITE_MATH_ONLY__ 1" in macros:
+    if (
+        "#define __FAST_MATH__ " in macros
+        or "#define __FINITE_MATH_ONLY__ 1" in macros
+        or _UNSAFE.intersection(command)
+    ):
         raise CompileError(
             "CFLAGS turns on fast maths, which gives wrong results at NaN and infinity: remove that flag"
         )
