@@ -22,6 +22,22 @@ INLINE vec vec_sign(vec x)
     return vec_select(vec_less(vec_splat(0), vec_abs(x)), with_sign_of(x, vec_splat(1)), vec_abs(x));
 }
 
+/* From 2^23 up every float is whole, so adding that rounds a smaller one. */
+INLINE vec vec_rint(vec x)
+{
+    const vec size = vec_abs(x);
+    return vec_select(vec_below(size, 0x1p23f), with_sign_of(x, vec_plus(vec_plus(size, 0x1p23f), -0x1p23f)), x);
+}
+
+INLINE vec vec_floor(vec x)
+{
+    const vec nearest = vec_rint(x);
+    return vec_select(vec_less(x, nearest), vec_plus(nearest, -1), nearest);
+}
+
+INLINE vec vec_ceil(vec x) { return vec_negate(vec_floor(vec_negate(x))); }
+INLINE vec vec_trunc(vec x) { return with_sign_of(x, vec_floor(vec_abs(x))); }
+
 /* Adding 1.5 * 2^23 rounds a small float to an integer, and leaves that integer in the sum's low bits. */
 #define ROUNDER 12582912.0f
 

@@ -17,7 +17,7 @@ struct buffer {
     struct buffer *next_idle;       /* among a binding's workspaces */
     void *data;
     int64_t bytes, version;
-    int is_tensor, readers, writing, waiting_writers;
+    int is_tensor, is_idle, readers, writing, waiting_writers;
 };
 
 struct team {
@@ -50,10 +50,30 @@ static void *aligned_memory(size_t bytes)
     return data;
 }
 
+static void free_data(struct buffer *buffer)
+{
+    if (!buffer->data) return;
+    free(buffer->data);
+    buffer->data = NULL;
+    buffer->context->usage.live_tensors -= buffer->is_tensor;
+    buffer->context->usage.live_bytes -= buffer->bytes;
+}
+
+/* Whether the limit leaves room. Workspaces that no call is using are given up first, if that is what it takes. */
+static int make_room(struct context *context, int64_t bytes)
+{
+    struct buffer *buffer = context->ring.next;
+    for (; bytes > context->memory_limit - context->usage.live_bytes; buffer = buffer->next) {
+        if (buffer == &context->ring) return 0;
+        if (buffer->is_idle) free_data(buffer);
+    }
+    return 1;
+}
+
 static struct buffer *allocate(struct context *context, int64_t bytes, int is_tensor)
 {
     struct usage *usage = &context->usage;
-    struct buffer *buffer = bytes > context->memory_limit - usage->live_bytes ? NULL : calloc(1, sizeof *buffer);
+    struct buffer *buffer = make_room(context, bytes) ? calloc(1, sizeof *buffer) : NULL;
     if (!buffer || !(buffer->data = aligned_memory((size_t)bytes))) {
         free(buffer);
         return NULL;
@@ -69,15 +89,6 @@ static struct buffer *allocate(struct context *context, int64_t bytes, int is_te
     usage->live_bytes += bytes;
     if (usage->live_bytes > usage->peak_bytes) usage->peak_bytes = usage->live_bytes;
     return buffer;
-}
-
-static void free_data(struct buffer *buffer)
-{
-    if (!buffer->data) return;
-    free(buffer->data);
-    buffer->data = NULL;
-    buffer->context->usage.live_tensors -= buffer->is_tensor;
-    buffer->context->usage.live_bytes -= buffer->bytes;
 }
 
 static void stop_teams(struct context *context)

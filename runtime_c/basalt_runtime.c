@@ -223,9 +223,12 @@ void basalt_binding_release(struct binding *binding)
 static struct buffer *take_workspace(struct binding *binding, int64_t bytes)
 {
     struct buffer *workspace = binding->idle;
-    if (workspace) binding->idle = workspace->next_idle;
-    if (workspace && workspace->bytes >= bytes) return workspace;
-    if (workspace) discard(workspace);
+    if (workspace) {
+        binding->idle = workspace->next_idle;
+        workspace->is_idle = 0;
+        if (workspace->data && workspace->bytes >= bytes) return workspace;
+        discard(workspace);
+    }
     return allocate(binding->context, bytes, 0);
 }
 
@@ -311,6 +314,7 @@ static int call(const struct extent *extent, void *const *arrays, struct profile
         if (profiler) profiler->pool = executor, executor = &profiler->executor;
         status = binding->run(executor, arrays, binding->stored, extent->dims, workspace->data);
         lock();
+        workspace->is_idle = 1;
         workspace->next_idle = binding->idle;
         binding->idle = workspace;
     }

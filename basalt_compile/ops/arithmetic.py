@@ -108,7 +108,7 @@ absolute = elementwise(
     vector="vec_abs({0})",
     gradient=lambda g, y, x: g * sign(x),
 )
-sign = elementwise(
+sign: Elementwise = elementwise(
     "sign",
     np.sign,
     c={"f": "{0} != {0} ? {0} : ({t})(({0} > 0) - ({0} < 0))", "i": "({0} > 0) - ({0} < 0)", "u": "{0} > 0"},
@@ -121,10 +121,12 @@ def _rounding(name: str) -> Elementwise:
     def reference(x: Array) -> Any:
         return getattr(np, name)(x) if x.dtype.kind == "f" else x
 
-    return elementwise(name, reference, c={"f": name + "{f}({0})", "biu": "{0}"}, gradient=lambda g, y, x: None, cost=8)
+    c = {"f": name + "{f}({0})", "biu": "{0}"}
+    return elementwise(name, reference, c=c, vector=f"vec_{name}({{0}})", gradient=lambda g, y, x: None, cost=4)
 
 
-floor, ceil, trunc, rint = map(_rounding, ("floor", "ceil", "trunc", "rint"))
+floor, ceil, trunc = map(_rounding, ("floor", "ceil", "trunc"))
+rint: Elementwise = _rounding("rint")
 
 
 def _comparison(name: str, operator: str, integers: str) -> Elementwise:
@@ -136,7 +138,7 @@ def _comparison(name: str, operator: str, integers: str) -> Elementwise:
 
 less = _comparison("less", "<", "int32")
 less_equal = _comparison("less_equal", "<=", "int32")
-equal = _comparison("equal", "==", "bool int32 uint32")
+equal: Elementwise = _comparison("equal", "==", "bool int32 uint32")
 
 
 def _bitwise(name: str, operator: str) -> Elementwise:
@@ -155,7 +157,7 @@ right_shift = elementwise(
     np.right_shift,
     c={"i": "{0} >> (({u}){1} < {bits} ? {1} : {bits} - 1)", "u": "{1} < {bits} ? {0} >> {1} : 0"},
 )
-where = elementwise(
+where: Elementwise = elementwise(
     "where",
     np.where,
     c={"biuf": "{0} ? {1} : {2}"},

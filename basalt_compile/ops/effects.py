@@ -9,7 +9,7 @@ from basalt_compile.ops.composite import like_first
 
 
 class Switch:
-    """A layer's say in its mode. While it is pinned, the layer is compiled for inference, whatever the function's mode."""
+    """A layer's say in its mode. While pinned, the layer is compiled for inference, whatever the function's mode."""
 
     def __init__(self, pinned: bool = False) -> None:
         self.pinned = pinned

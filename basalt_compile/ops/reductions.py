@@ -152,7 +152,11 @@ def _position_of(op: Reduction, x: Node, axis: int | None, keepdims: bool) -> No
     axis = shapes.as_axis(axis, x.rank, f"arg{op.name}")
     x = stop_gradient(x)
     found = equal(x, reduce(op, x, axis, True)) | isnan(x)
-    return min(where(found, views.positions(x.shape, axis), x.shape[axis] - 1), axis, keepdims=keepdims)
+    length = x.shape[axis]
+    # Positions that float32 holds exactly are compared as floats, which keeps the kernel in vectors.
+    exact = x.dtype == dtypes.FLOAT32 and isinstance(length, int) and length <= 2**24
+    positions = views.positions(x.shape, axis, dtypes.FLOAT32 if exact else dtypes.INT64)
+    return cast(min(where(found, positions, length - 1), axis, keepdims=keepdims), dtypes.INT64)
 
 
 def argmax(x: Node, axis: int | None = None, *, keepdims: bool = False) -> Node:

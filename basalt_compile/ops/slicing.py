@@ -114,7 +114,7 @@ def getitem(x: Node, key: Any) -> Node:
 def split(x: Node, indices_or_sections: int | Sequence[Size], axis: int = 0) -> list[Node]:
     """`x` cut along an axis: into that many equal parts, or before each of those positions."""
     axis = shapes.as_axis(axis, x.rank, "split")
-    if isinstance(indices_or_sections, Sequence):
+    if isinstance(indices_or_sections, Sequence | np.ndarray):
         bounds = [None, *shapes.as_sizes(indices_or_sections), None]
         return [slice_range(x, axis, start, stop) for start, stop in itertools.pairwise(bounds)]
     sections, length = shapes.as_integer(indices_or_sections, "split: the number of sections"), x.shape[axis]
@@ -144,6 +144,7 @@ def pad(x: Node, pad_width: Any, mode: str = "constant", *, constant_values: Any
     """
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ParameterError(f"pad: the mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}")
+    pad_width = pad_width.tolist() if isinstance(pad_width, np.ndarray) else pad_width
     nested = isinstance(pad_width, Sequence) and all(isinstance(pair, Sequence) for pair in pad_width)
     pairs = [shapes.as_shape(pair) for pair in (pad_width if nested else [pad_width])]
     if len(pairs) not in (1, x.rank) or any(len(pair) not in (1, 2) for pair in pairs):
@@ -185,12 +186,16 @@ def arange(start: Any, stop: Any = None, step: Any = 1, *, dtype: Any = None) ->
     )
     if step == 0:
         raise ParameterError("arange: the step must not be 0")
+    if any(isinstance(value, Node) for value in (start, stop, step)):
+        raise UnsupportedError("arange: the bounds cannot be tensors, since the shape would depend on data")
     if common_dtype([start, stop, step]).kind == "f":
+        if any(isinstance(value, Symbolic) for value in (start, stop, step)):
+            raise UnsupportedError("arange: with a named dimension, use whole numbers, and scale the result")
         return leaves.constant(np.arange(start, stop, step), dtype)
     length = sizes.ceil_divide(
         sizes.maximum(shapes.as_size(stop - start if step > 0 else start - stop), 0), abs(int(step))
     )
-    return cast(leaves.iota(length) * step + start, dtype or dtypes.INT64)
+    return cast(leaves.iota(length) * step + start, dtypes.INT64 if dtype is None else dtype)
 
 
 def _triangle(x: Node, k: Any, keep: Any) -> Node:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ShapeError
+from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.layout import Layout
@@ -62,7 +62,8 @@ def _slice_gradient(g: Node, y: Node, x: Node) -> Node:
     if length == 0:
         return zeros_like(x)
     if step < 0:
-        g, start, step = flip(g, axis), start + (length - 1) * step, -step
+        # A slice that turns out empty has no last element to start from.
+        g, start, step = flip(g, axis), (start + (length - 1) * step) * sizes.minimum(length, 1), -step
     spread = assembly.dilate(g, axis, step)
     return assembly.pad_axis(spread, axis, start, x.shape[axis] - start - spread.shape[axis])
 
@@ -211,7 +212,14 @@ def flip(x: Node, axis: Axes = None) -> Node:
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Node:
     """One value, repeated."""
-    value = leaves.constant(fill_value) if dtype is None else leaves.scalar(fill_value, dtypes.as_dtype(dtype))
+    if isinstance(fill_value, Node):
+        if dtype is not None and dtypes.as_dtype(dtype) != fill_value.dtype:
+            raise ParameterError(f"full: the value is {fill_value.dtype}, not {dtype}: convert it with astype")
+        return broadcast_to(fill_value, shape)
+    if isinstance(fill_value, sizes.Symbolic):
+        return broadcast_to(leaves.scalar(fill_value, dtypes.as_dtype(dtypes.INT64 if dtype is None else dtype)), shape)
+    number = dtype is not None and np.ndim(fill_value) == 0
+    value = leaves.scalar(fill_value, dtypes.as_dtype(dtype)) if number else leaves.constant(fill_value, dtype)
     return broadcast_to(value, shape)
 
 
