@@ -1,0 +1,87 @@
+"""Comparing results with the NumPy references, within what rounding can explain.
+
+No fixed tolerance suits a random graph, which may cancel, amplify or threshold an error. So the reference is run
+again with noise of a few ULP added wherever C may round otherwise, and the spread of those runs is the tolerance.
+An element that no such op feeds must be exact.
+"""
+
+import numpy as np
+
+from basalt_compile.graph import walk
+from basalt_compile.graph.node import Family
+from basalt_compile.ops import reference
+
+NOISE_ULP = 4
+MARGIN = 4  # times the spread
+RUNS = (2, 6, 24, 96)  # more are made only while a difference is unexplained
+SUMS = {"sum", "cumsum", "matmul", "convolution", "overlap_add", "scatter"}  # the error scales with the terms
+ABSOLUTE = {"gelu", "normal_cdf", "log_softmax", "logsumexp", "normalize"}  # it scales with 1, too
+EITHER_ZERO = {"max", "min", "maximum", "minimum", "first_max", "sign"}  # of 0.0 and -0.0, either may come out
+EXACT = {
+    *("add", "subtract", "multiply", "divide", "sqrt", "negative", "abs", "relu", "where", "cast", "gather"),
+    *("floor", "ceil", "trunc", "rint", "floor_divide", "remainder", "fmod", "hash_uniform"),
+}
+
+
+def _noise(scale, rng):
+    limits = np.finfo(scale.dtype)
+    size = NOISE_ULP * (np.abs(scale, dtype=np.float64) * limits.eps + limits.smallest_subnormal)
+    return size * rng.uniform(-1, 1, scale.shape)
+
+
+def _shaken(x, scale, rng):
+    noise = _noise(scale, rng)
+    moved = np.where(np.abs(x) < noise, 0, x + noise)  # what nearly cancels may do so exactly
+    return np.where(np.isfinite(x) & (scale != 0), moved, x).astype(x.dtype)
+
+
+def _noisy(node, operands, rng):
+    name, family = node.op.name, node.op.family
+    moves = family in (Family.LEAF, Family.VIRTUAL, Family.VIEW, Family.ASSEMBLY, Family.EFFECT)
+    if node.dtype.kind != "f" or moves or name in EXACT:
+        return reference.apply(node, operands, {})
+    if name in ("softmax", "log_softmax", "normalize"):
+        operands = [_shaken(x, x, rng) for x in operands]
+    value = scale = reference.apply(node, operands, {})
+    if name in SUMS:
+        scale = reference.apply(node, [np.abs(x) if x.dtype.kind == "f" else x for x in operands], {})
+    if name not in EITHER_ZERO:
+        value = _shaken(value, np.asarray(np.abs(scale) + 1) if name in ABSOLUTE else scale, rng)
+    return np.where((value == 0) & (rng.random(value.shape) < 0.5), -value, value)
+
+
+def _evaluate_noisily(outputs, feeds, rng):
+    values = dict(feeds)
+    for node in walk.ordered(outputs, stop_at=feeds):
+        if node not in values:
+            values[node] = _noisy(node, [values[operand] for operand in node.inputs], rng)
+    return [values[node] for node in outputs]
+
+
+def _distance(a, b):
+    apart = np.maximum(np.abs(a.astype(np.float64) - b), np.finfo(np.float64).smallest_subnormal)
+    return np.where((a == b) | ((a != a) & (b != b)), 0, np.where(np.isnan(apart), np.inf, apart))
+
+
+@np.errstate(all="ignore")
+def disagreement(results, outputs, feeds):
+    """Words for the first result that is not the value of its output, or None. No size may be symbolic."""
+    expected = reference.evaluate(outputs, feeds)
+    for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return f"result {index} is {got.dtype}{got.shape}, not {wanted.dtype}{wanted.shape}"
+    errors = [_distance(got, wanted) for got, wanted in zip(results, expected, strict=True)]
+    spreads, rng = [np.zeros(error.shape) for error in errors], np.random.default_rng(0)
+    for runs in (0, *RUNS):
+        for _ in range(runs):
+            noisy = _evaluate_noisily(outputs, feeds, rng)
+            spreads = [np.maximum(old, _distance(*pair)) for old, *pair in zip(spreads, noisy, expected, strict=True)]
+        wrong = [error > MARGIN * spread for error, spread in zip(errors, spreads, strict=True)]
+        if not any(each.any() for each in wrong):
+            return None
+    index = next(index for index, each in enumerate(wrong) if each.any())
+    at = tuple(int(place) for place in np.argwhere(wrong[index])[0])
+    return (
+        f"result {index} is wrong at {wrong[index].sum()} of {wrong[index].size} elements: at {at} it is "
+        f"{results[index][at]!r}, not {expected[index][at]!r} ± {MARGIN * spreads[index][at]:.3g}"
+    )

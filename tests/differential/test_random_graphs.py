@@ -1,0 +1,34 @@
+"""Random graphs against their references.
+
+BASALT_RANDOM_GRAPHS=5000 is the long mode, and BASALT_RANDOM_SEED=1000 gives other graphs.
+"""
+
+import os
+import random
+
+import pytest
+
+from basalt_compile import passes
+from basalt_compile.targets import TARGETS
+from tests.differential.checking import faults, shrunk
+from tests.differential.drawing import draw_scripts
+
+GRAPHS_PER_FUNCTION = 25
+GRAPHS = int(os.environ.get("BASALT_RANDOM_GRAPHS", 600 if os.environ.get("CI") else 200))
+FIRST_SEED = int(os.environ.get("BASALT_RANDOM_SEED", 0))
+
+
+def options_for(seed):
+    """Each target in turn: with every pass, then with a random few skipped, with every pass again, and with none."""
+    some = sorted(random.Random(seed).sample(passes.OPTIONAL, 2))
+    skipped = [[], some, [], some, [], list(passes.OPTIONAL)][(seed + seed // 12) % 6]
+    return {"target": list(TARGETS)[(seed + seed // 4) % 4], "skipped": skipped, "threads": 1 + seed % 5 % 3}
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + GRAPHS // GRAPHS_PER_FUNCTION))
+def test_random_graphs_match_their_references(seed):
+    options = options_for(seed)
+    found = faults(draw_scripts(seed, GRAPHS_PER_FUNCTION), **options)
+    reports = ["\n".join(shrunk(script, fault, **options)) for script, fault in found.items()]
+    if reports:
+        pytest.fail("\n\n".join([f"with {options}:", *reports]), pytrace=False)
