@@ -157,7 +157,7 @@ class _Planner:
         node, name = member.node, f"{member.node.op.name}{next(self.numbers)}"
         assert isinstance(node.op, Reduction)
         if self.lanes == 1:
-            dtype = dtypes.FLOAT64 if node.dtype.kind == "f" and node.op in (SUM, PROD) else node.dtype
+            dtype = spelling.accumulating(node.dtype) if node.op in (SUM, PROD) else node.dtype
             identity = spelling.literal(node.op.identity(dtype), dtype)
             return Accumulator(member, block, name, spelling.c_type(dtype), identity, False)
         if node.dtype != dtypes.FLOAT32 or node.op is PROD:
@@ -171,7 +171,7 @@ class _Planner:
         node, name, (access,) = accumulator.member.node, accumulator.name, accumulator.member.reads
         assert isinstance(node.op, Reduction)
         if self.lanes == 1:
-            dtype = dtypes.FLOAT64 if accumulator.type == "double" else node.dtype
+            dtype = spelling.accumulating(node.dtype) if node.op in (SUM, PROD) else node.dtype
             term = block.read(access).text
             return Statement(spelling.element(node.op.combine, dtype, [name, f"({accumulator.type}){term}"]), name)
         product = self.full.get(access.source) if node.op is SUM and access.source.op is arithmetic.multiply else None

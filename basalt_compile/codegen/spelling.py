@@ -60,6 +60,14 @@ def element(op: Elementwise, dtype: DType, operands: Sequence[str]) -> str:
     return form.format(*operands, t=c_type(dtype), u=wrapping, bits=8 * dtype.itemsize, f=suffix)
 
 
+def accumulating(dtype: DType) -> DType:
+    """The dtype of a running sum or product of single elements.
+
+    Integers stay unsigned throughout: gcc 12 miscompiles a loop that converts its sum to and fro at each step.
+    """
+    return dtypes.FLOAT64 if dtype.kind == "f" else dtypes.UINT64 if dtype.kind in "iu" else dtype
+
+
 def conversion(x: str, source: DType, dtype: DType) -> str:
     """An element in another dtype."""
     if source == dtypes.FLOAT16:

@@ -62,7 +62,7 @@ def _scatter(site: Site, node: Node) -> Plan:
 @planner(indexing.CUMSUM)
 def _cumsum(site: Site, node: Node) -> Plan:
     outer, length, inner = _around_axis(node)
-    wide = dtypes.FLOAT64 if node.dtype.kind == "f" else node.dtype
+    wide = spelling.accumulating(node.dtype)
     nest = site.nest({"outer": outer, "column": inner}, 4 * SCALAR_WORK * sizes.estimate(length))
     added = spelling.element(arithmetic.add, wide, ["total", "term"])
     values = _axis_values(site, node) | {"nest": nest, "wide": spelling.c_type(wide), "added": added}

@@ -12,7 +12,6 @@ from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
-from basalt_compile.ops import arithmetic
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.targets import Target, Tile
 
@@ -103,14 +102,15 @@ def choose_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[in
 
 def tile_plan(rows: int, columns: int, dtype: DType, lanes: int) -> Plan:
     """The function for one tile; see runtime_c/basalt_tile.h."""
-    vectors, kind, forms = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS
+    vectors, kind, forms, sum_type = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS, "vec"
     if lanes == 1:
-        add, times = (f"({spelling.element(op, dtype, ['%s', '%s'])})" for op in (arithmetic.add, arithmetic.multiply))
-        forms = {"zero": "0", "splat": "%s", "load": "%s", "store": "%s = %s", "add": add, "fma": add % (times, "%s")}
+        sum_type = spelling.c_type(spelling.accumulating(dtype))
+        forms = {"zero": "0", "splat": f"({sum_type})%s", "load": f"({sum_type})%s", "store": f"%s = ({kind})%s"}
+        forms |= {"add": "%s + %s", "fma": "%s * %s + %s"}
     # A small tile takes several steps at once, into sums of their own, since each FMA waits for the last on its sum.
     ways = min(max(8 // (rows * vectors), 1), 4)
     values = {"rows": rows, "vectors": vectors, "lanes": lanes, "ways": ways, "type": kind, "forms": forms}
-    return Plan("tile", {**values, "sum_type": "vec" if lanes > 1 else kind}, 0, 0)
+    return Plan("tile", {**values, "sum_type": sum_type}, 0, 0)
 
 
 def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:
