@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,9 @@ def runtime_file(name: str) -> str:
     return (_RESOURCES / "runtime_c" / name).read_text(encoding="utf-8")
 
 
-def amalgamate(*names: str) -> str:
-    """Files of runtime_c/ as one text, with each of its own headers written out where it is first included."""
-    seen: set[str] = set()
+def amalgamate(*names: str, given: Iterable[str] = ()) -> str:
+    """Files of runtime_c/ as one text. Each header is written out where it is first included, unless it is `given`."""
+    seen = set(given)
 
     def expand(name: str) -> str:
         if name in seen:

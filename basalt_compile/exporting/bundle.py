@@ -1,0 +1,201 @@
+"""From computations to all that an export holds: its kernels, its weights, its state and its interface."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from basalt_compile import passes, program
+from basalt_compile.codegen.module import Module, Routine
+from basalt_compile.errors import ParameterError, UnsupportedError
+from basalt_compile.exporting import limits, names, state
+from basalt_compile.exporting.running import Runner
+from basalt_compile.exporting.weights import MAX_EMBEDDED_BYTES, Weights
+from basalt_compile.graph import validation
+from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
+from basalt_compile.graph.shapes import as_integer
+from basalt_compile.native.context import MAX_THREADS
+from basalt_compile.native.library import RUN
+from basalt_compile.native.toolchain import toolchain
+from basalt_compile.native.variable import read_all
+from basalt_compile.ops import leaves
+from basalt_compile.passes.computation import Computation, Options
+from basalt_compile.passes.effects import collect_effects
+from basalt_compile.schedule import schedule
+from basalt_compile.targets import target_named
+
+LEARNING_RATE = "optimizer.lr"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A function to export. `trains` says that it takes an optimizer's step."""
+
+    name: str
+    computation: Computation
+    output_names: Sequence[str] | None = None
+    trains: bool = False
+
+    @property
+    def learning_rate(self) -> Node | None:
+        """The state that holds its learning rate. Nothing writes it but the caller."""
+        variables = program.variables_of(self.computation) if self.trains else []
+        return next((node for node in reversed(variables) if node.name == LEARNING_RATE), None)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An input or an output of a public function."""
+
+    identifier: str
+    name: str | None
+    node: Node
+    most: int  # elements
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A public function, and the routine behind it."""
+
+    source: Source
+    routine: Routine
+    inputs: Sequence[Argument]
+    outputs: Sequence[Argument]
+    workspace_bytes: int
+    uses_state: bool
+
+    @property
+    def arguments(self) -> list[Argument]:
+        """The inputs, then the outputs."""
+        return [*self.inputs, *self.outputs]
+
+    @property
+    def writes_state(self) -> bool:
+        """Whether a call changes the state."""
+        return bool(self.routine.schedule.computation.updates)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a stored node lies."""
+
+    name: str
+    in_state: bool
+    offset: int
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """An export, before it is spelled out."""
+
+    name: str
+    threads: int
+    maxima: Mapping[str, int]
+    module: Module
+    code: str
+    entries: Sequence[Entry]
+    values: Mapping[Node, Array]  # of the variables, all from one moment
+    weights: bytearray
+    state: state.StateLayout
+    places: Sequence[Place]  # in the order of the module's `stored`
+    first_state: Sequence[tuple[int, int, int]]  # to where in the state, from where in the weights, how many bytes
+
+    @property
+    def embedded(self) -> bool:
+        """Whether the weights are a C array, and not a file."""
+        return len(self.weights) <= MAX_EMBEDDED_BYTES
+
+    @property
+    def workspace_bytes(self) -> int:
+        """A workspace that serves every function."""
+        return max(entry.workspace_bytes for entry in self.entries)
+
+    @property
+    def largest_bytes(self) -> int:
+        """The size of the largest block that the code must be able to index."""
+        arrays = (each.most * each.node.dtype.itemsize for entry in self.entries for each in entry.arguments)
+        return max([self.workspace_bytes, self.state.bytes, len(self.weights), *arrays])
+
+
+def _prepared(preparation: Computation, options: Options, values: Mapping[Node, Array]) -> dict[Node, Array]:
+    """What depends only on frozen values, computed now by generated C."""
+    if not preparation.updates:
+        return {}
+    module = Module(options.target)
+    routine = module.add(RUN, schedule(preparation, options))
+    runner = Runner(module, values)
+    runner.reset(routine)
+    runner.run(routine, {}, [])
+    return {node: runner.stored[node] for node, _ in preparation.updates}
+
+
+def _entry(source: Source, routine: Routine, module: Module, maxima: Mapping[str, int], options: Options) -> Entry:
+    computation = source.computation
+
+    def listed(prefix: str, nodes: Sequence[Node], given: Sequence[str | None]) -> list[Argument]:
+        identifiers = names.arguments(prefix, given, module.size.identifiers.values())
+        return [
+            Argument(identifier, name, node, limits.largest(node.count, maxima))
+            for identifier, name, node in zip(identifiers, given, nodes, strict=True)
+        ]
+
+    return Entry(
+        source,
+        routine,
+        listed("in", computation.inputs, [node.name for node in computation.inputs]),
+        listed("out", computation.outputs, source.output_names or [None] * len(computation.outputs)),
+        limits.workspace_bytes(routine.schedule.memory, maxima),
+        not options.volatile.isdisjoint(program.variables_of(routine.schedule.computation)),
+    )
+
+
+def _kept(sources: Sequence[Source], options: Options) -> list[Node]:
+    """The variables that are state: what any function writes, and the learning rates. The rest is frozen."""
+    written = [node for source in sources for node, _ in collect_effects(source.computation, options).updates]
+    return list(dict.fromkeys([*filter(None, (source.learning_rate for source in sources)), *written]))
+
+
+def plan(sources: Sequence[Source], name: str, target: str, threads: int, max_dims: Mapping[str, int] | None) -> Bundle:
+    """Compile functions for a target, over one copy of their weights."""
+    names.check_given(name, [source.name for source in sources])
+    if not 1 <= (threads := as_integer(threads, "threads")) <= MAX_THREADS:
+        raise ParameterError(f"an export's threads must be from 1 to {MAX_THREADS}, not {threads}")
+    computations = [source.computation for source in sources]
+    inputs = [node for computation in computations for node in computation.inputs]
+    maxima = limits.check_maxima(validation.input_dimensions(inputs), max_dims)
+    chosen = toolchain().native_target if target == "native" else target_named(target)
+    options = dataclasses.replace(program.current_options(), target=chosen)
+    kept = _kept(sources, options)
+    options = dataclasses.replace(options, volatile=frozenset(kept))
+
+    variables = list(dict.fromkeys(node for each in computations for node in program.variables_of(each)))
+    values = dict(zip(variables, read_all([node.attrs["variable"] for node in variables]), strict=True))
+    module, frozen = Module(chosen, exported=False), dict(values)
+    routines = []
+    for index, source in enumerate(sources):
+        preparation, call = passes.lower(source.computation, options)
+        frozen |= _prepared(preparation, options, values)
+        routines.append(module.add(f"routine{index}", schedule(call, options), flush=source.trains))
+    entries = [_entry(*pair, module, maxima, options) for pair in zip(sources, routines, strict=True)]
+
+    weights, layout, places = Weights(), state.lay_out(computations, kept), []
+    for node in module.stored:
+        in_state, value = node in layout.offsets, frozen.get(node, leaves.constant_value(node))
+        assert value is not None, f"{node} has no value"
+        offset = layout.offsets[node] if in_state else weights.add(value)
+        places.append(Place(f"{node.name or node.op.name} {node.dtype}{list(node.shape)}", in_state, offset))
+    pieces = [(0, np.frombuffer(layout.directory, np.uint8)), *((layout.offsets[node], values[node]) for node in kept)]
+    # The state starts as zeros, so an optimizer that has taken no step costs no flash.
+    first = [(to, weights.add(value), value.nbytes) for to, value in pieces if value.reshape(-1).view(np.uint8).any()]
+
+    code = module.source()
+    interface = [(entry.source.name, [each.name for each in entry.arguments]) for entry in entries]
+    sealed = weights.sealed(ascii((code, places, first, interface, maxima, threads)))
+    bundle = Bundle(name, threads, maxima, module, code, entries, values, sealed, layout, places, first)
+    if bundle.largest_bytes > MAX_TENSOR_BYTES:
+        raise UnsupportedError(f"with max_dims={maxima}, a buffer has {bundle.largest_bytes} bytes: lower the maxima")
+    return bundle
