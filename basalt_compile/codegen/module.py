@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from basalt_compile.codegen import contraction, describe, loop, spelling, standalone
 from basalt_compile.codegen.kernel import Plan, Site
@@ -13,8 +14,10 @@ from basalt_compile.graph import sizes, validation
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.access import is_literal
-from basalt_compile.schedule import External, Home, Schedule
+from basalt_compile.schedule import Schedule
 from basalt_compile.schedule.groups import Group
+from basalt_compile.schedule.homes import External, Home, Within
+from basalt_compile.schedule.loops import Transfer
 from basalt_compile.schedule.memory import Temporary
 from basalt_compile.targets import Target
 
@@ -35,7 +38,7 @@ class CFunction:
 
 @dataclass(frozen=True)
 class Step:
-    """One call of a kernel."""
+    """One place where a kernel is called. In a loop, its figures are the totals of all `runs`."""
 
     kernel: CFunction
     group: Group
@@ -46,13 +49,14 @@ class Step:
     tasks: Size
     work: Size
     flops: Size
+    runs: Size
 
     @property
     def bytes(self) -> Size:
         """What it reads and writes, counting each buffer once."""
         read = {access.source for access in self.group.loads() if access.source.op.family is not Family.VIRTUAL}
         written = sum((member.region or member.node).count * member.node.dtype.itemsize for member in self.group.stored)
-        return written + sum(node.count * node.dtype.itemsize for node in read if not is_literal(node))
+        return self.runs * (written + sum(node.count * node.dtype.itemsize for node in read if not is_literal(node)))
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,16 @@ class Routine:
     dimensions: tuple[str, ...]
     steps: Sequence[Step]
     text: str
+
+
+@dataclass
+class _Draft:
+    """What is gathered while a routine is written."""
+
+    offsets: Mapping[Temporary, str]
+    steps: list[Step] = field(default_factory=list)
+    widest: int = 1  # the most steps in a phase
+    deepest: int = 0  # the most loops around a step
 
 
 def _plan(site: Site) -> Plan:
@@ -91,12 +105,20 @@ class Module:
         self.routines: list[Routine] = []
 
     def _address(self, home: Home, offsets: Mapping[Temporary, str]) -> str:
-        if not isinstance(home, External):
+        if isinstance(home, Temporary):
             return f"(frame->workspace + {offsets[home]})"
-        index = self.stored.setdefault(home.key, len(self.stored)) if isinstance(home.key, Node) else home.key
-        return f"frame->{home.table}[{index}]"
+        if isinstance(home, External):
+            index = self.stored.setdefault(home.key, len(self.stored)) if isinstance(home.key, Node) else home.key
+            return f"frame->{home.table}[{index}]"
+        base, turn = self._address(home.base, offsets), f"frame->turns[{home.depth}]"
+        if home == Within(home.base):
+            return base
+        offset = self.size.index([(f"{turn} % 2" if home.alternates else turn, home.stride)], home.start)
+        return f"((char *){base} + ({offset}))"
 
-    def _step(self, group: Group, phase: int, schedule: Schedule, offsets: Mapping[Temporary, str]) -> Step:
+    def _step(
+        self, group: Group, phase: int, runs: Size, schedule: Schedule, offsets: Mapping[Temporary, str]
+    ) -> tuple[Step, Plan]:
         site = Site(group, schedule, self.target, self.size)
         plan = _plan(site)
         for name, helper in plan.helpers.items():
@@ -117,9 +139,41 @@ class Module:
         title = f"{layer}: {describe.formula(group)}" if layer else describe.formula(group)
         name = "_".join(filter(None, [f"k{len(self.kernels)}", spelling.word(layer, ""), *describe.operations(group)]))
         kernel = self.kernels.setdefault((parameters, body), CFunction(name, title, parameters, body))
-        return Step(
-            kernel, group, layer, title, phase, [argument for _, argument in needed], plan.tasks, plan.work, plan.flops
-        )
+        arguments, totals = [argument for _, argument in needed], (plan.tasks, plan.work, plan.flops)
+        tasks, work, flops = (runs * figure for figure in totals)
+        return Step(kernel, group, layer, title, phase, arguments, tasks, work, flops, runs), plan
+
+    def _transfers(self, transfers: Sequence[Transfer], draft: _Draft) -> list[tuple[str, str, str]]:
+        return [
+            (self._address(each.to, draft.offsets), self._address(each.source, draft.offsets), self.size(each.bytes))
+            for each in transfers
+            if each.bytes != 0
+        ]
+
+    def _phases(self, schedule: Schedule, draft: _Draft, depth: int = 0, runs: Size = 1) -> Iterator[dict[str, Any]]:
+        """What the routine's template needs for each phase, or for the loop in its place."""
+        for groups in schedule.phases:
+            first = len(draft.steps)
+            if repeated := schedule.loops.get(groups[0]):
+                draft.deepest = max(draft.deepest, depth + 1)
+                yield {
+                    "body": list(self._phases(repeated.step, draft, depth + 1, runs * repeated.length)),
+                    "depth": depth,
+                    "length": self.size(repeated.length),
+                    "first": first,
+                    "end": len(draft.steps),
+                    "before": self._transfers(repeated.wiring.before, draft),
+                    "after": self._transfers(repeated.wiring.after, draft),
+                }
+            else:
+                phase = draft.steps[-1].phase + 1 if draft.steps else 0
+                planned = [self._step(group, phase, runs, schedule, draft.offsets) for group in groups]
+                draft.steps += [step for step, _ in planned]
+                draft.widest = max(draft.widest, len(groups))
+                yield {
+                    "tasks": [self.size(plan.tasks) for _, plan in planned],
+                    "shared": _worth_sharing(sum(plan.work for _, plan in planned), SHARED_PHASE_WORK, self.size),
+                }
 
     def add(self, name: str, schedule: Schedule, *, flush: bool = False) -> Routine:
         """Add the routine that runs a schedule. With `flush`, it takes subnormals as zero."""
@@ -134,11 +188,8 @@ class Module:
         starts = schedule.memory.offsets(sizes.estimate)
         offsets = {each: str(starts[each]) if fixed else f"frame->starts[{numbers[each]}]" for each in below}
 
-        phases = [
-            [self._step(group, index, schedule, offsets) for group in groups]
-            for index, groups in enumerate(schedule.phases)
-        ]
-        steps = [step for phase in phases for step in phase]
+        draft = _Draft(offsets)
+        phases, steps = list(self._phases(schedule, draft)), draft.steps
         checks: list[list[tuple[int, str, str]]] = [[] for _ in range(len(phases) + 1)]
         for number, (check, (after, access)) in enumerate(zip(computation.checks, schedule.checks, strict=True), 1):
             address = self._address(schedule.home_of(access.source), offsets)
@@ -153,13 +204,9 @@ class Module:
             places=places,
             fixed_bytes=schedule.memory.workspace_bytes({}) if fixed else 0,
             steps=steps,
-            phases=[
-                (
-                    [size(step.tasks) for step in phase],
-                    _worth_sharing(sum(step.work for step in phase), SHARED_PHASE_WORK, size),
-                )
-                for phase in phases
-            ],
+            phases=phases,
+            widest=draft.widest,
+            deepest=draft.deepest,
             checks=checks,
             threaded=_worth_sharing(sum(step.work for step in steps), SHARED_CALL_WORK, size),
         )

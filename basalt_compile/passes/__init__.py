@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family
-from basalt_compile.passes import contractions, copies, effects, freezing, layouts, reductions, simplify
+from basalt_compile.passes import contractions, copies, effects, freezing, layouts, loops, reductions, simplify, winograd
 from basalt_compile.passes.computation import Computation, Options
 
 Pass = Callable[[Computation, Options], Computation]
 
 PIPELINE: tuple[Pass, ...] = (
     effects.collect_effects,
+    winograd.use_winograd,
     effects.expand_composites,
     reductions.drop_empty,
     contractions.narrow_contractions,
@@ -27,6 +29,7 @@ PIPELINE: tuple[Pass, ...] = (
 )
 # What may be skipped without changing a result, beyond rounding. The last three are not rewrites of the graph.
 OPTIONAL = (
+    "use_winograd",
     "narrow_contractions",
     "simplify",
     "split_contractions",
@@ -50,10 +53,12 @@ def _verify(before: Computation, after: Computation, name: str) -> None:
 
 def lower(computation: Computation, options: Options) -> tuple[Computation, Computation]:
     """Run the passes. The results are what is prepared from frozen values, and what each call computes."""
+    options = replace(options, volatile=options.volatile | loops.step_variables(computation))
     for step in PIPELINE:
         if step.__name__ not in options.skipped:
             before, computation = computation, step(computation, options)
             if options.verify:
                 _verify(before, computation, step.__name__)
     preparation, call = freezing.split_frozen(computation, options)
+    call = loops.close_loops(call, options)
     return copies.separate_results(preparation, options), copies.separate_results(call, options)

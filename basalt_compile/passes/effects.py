@@ -12,6 +12,7 @@ from basalt_compile.graph.shapes import Requirement
 from basalt_compile.ops import effects
 from basalt_compile.ops.composite import Composite
 from basalt_compile.passes.computation import Check, Computation, Options
+from basalt_compile.passes.loops import lift_guards
 
 
 def choose_mode(roots: Sequence[Node], training: bool) -> list[Node]:
@@ -57,7 +58,7 @@ def collect_effects(computation: Computation, options: Options) -> Computation:
             updates.setdefault(node.inputs[1], []).append(node.inputs[2])
         return node.inputs[0] if node.op.family is Family.EFFECT else node
 
-    plain = computation.rewritten(rule)
+    plain = lift_guards(computation).rewritten(rule)
     for variable, _ in plain.updates:
         if variable in updates:
             raise GraphError(f"{variable.name or 'a state'} updates by itself, so it cannot be in `updates` too")

@@ -3,48 +3,51 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from basalt_compile.graph.node import Family, Node
+from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.access import Access, Accesses
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.schedule import fusion, order
 from basalt_compile.schedule.groups import Group
+from basalt_compile.schedule.homes import External, Home
+from basalt_compile.schedule.loops import Wiring, wire
 from basalt_compile.schedule.memory import MemoryPlan, Temporary, plan_memory
 
-
-@dataclass(frozen=True)
-class External:
-    """Memory outside the workspace: an entry of a call's `arrays` (its inputs, then its outputs), or a stored leaf."""
-
-    table: Literal["arrays", "stored"]
-    key: int | Node
-
-
-Home: TypeAlias = External | Temporary
+__all__ = ["External", "Home", "Repetition", "Schedule", "schedule"]
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Phases run in turn, and the kernels of a phase in any order."""
+    """Phases run in turn, and the kernels of a phase in any order. A loop has a phase to itself."""
 
     computation: Computation
     phases: Sequence[Sequence[Group]]
     homes: Mapping[Node, Home]
     checks: Sequence[tuple[int, Access]]  # for each check, how many phases come before it, and where its result is
-    memory: MemoryPlan
+    loops: Mapping[Group, Repetition]
+    memory: MemoryPlan  # it covers the steps of loops too, whose own plans are empty
 
     def home_of(self, node: Node) -> Home:
         """Where the elements of a node that is not a view are."""
         return self.homes.get(node) or External("stored", node)
 
 
+@dataclass(frozen=True)
+class Repetition:
+    """A loop, scheduled."""
+
+    step: Schedule
+    length: Size
+    wiring: Wiring
+
+
 def _place_temporaries(
     phases: Sequence[Sequence[Group]], homes: dict[Node, Home], checks: Sequence[tuple[int, Access]], in_place: bool
 ) -> None:
-    """Give a home to each stored node that has none. A result may take over the buffer of an operand that dies there."""
+    """Give a home to each stored node that has none. A result may take the buffer of an operand that dies there."""
     uses: dict[Node, list[tuple[int, Group | None]]] = defaultdict(list)
     for index, phase in enumerate(phases):
         for group in phase:
@@ -75,20 +78,53 @@ def _place_temporaries(
             homes[node] = Temporary(0, 0, 0)
 
 
-def schedule(computation: Computation, options: Options) -> Schedule:
-    """Fuse, order and place a lowered computation."""
+def _loops_apart(phases: Sequence[Sequence[Group]]) -> Iterator[Sequence[Group]]:
+    """Only the thread that leads can run a loop, since each of its steps has phases to share out."""
+    for phase in phases:
+        if kernels := [group for group in phase if not group.body]:
+            yield kernels
+        yield from ([group] for group in phase if group.body)
+
+
+def _arrange(
+    computation: Computation, options: Options, arrays: Sequence[Home], depth: int, start: int
+) -> tuple[Schedule, list[Temporary], int]:
+    """A schedule with no memory plan, its temporaries, and when it ends. Time counts the phases of loops once."""
     accesses = Accesses()
     groups = fusion.fuse(computation.roots, "fuse" not in options.skipped)
     results = [accesses[check.holds] for check in computation.checks]
     updates = {variable: accesses[value].source for variable, value in computation.updates if variable.count != 0}
     graph, stored = order.order_updates(groups, updates, [access.source for access in results])
-    phases = order.into_phases(graph)
+    phases = list(_loops_apart(order.into_phases(graph)))
 
     ready = {member.node: index + 1 for index, phase in enumerate(phases) for group in phase for member in group.stored}
     checks = [(ready.get(access.source, 0), access) for access in results]
-    arrays = [*computation.inputs, *(accesses[output].source for output in computation.outputs)]
-    homes: dict[Node, Home] = {node: External("arrays", index) for index, node in enumerate(arrays)}
+    given = [*computation.inputs, *(accesses[output].source for output in computation.outputs)]
+    homes = dict(zip(given, arrays, strict=True))
     homes.update({value: External("stored", variable) for variable, value in stored.items()})
     _place_temporaries(phases, homes, checks, "reuse_in_place" not in options.skipped)
-    temporaries = dict.fromkeys(home for home in homes.values() if isinstance(home, Temporary))
-    return Schedule(computation, phases, homes, checks, plan_memory(temporaries))
+    loops: dict[Group, Repetition] = {}
+    arranged = Schedule(computation, phases, homes, checks, loops, MemoryPlan({}))
+
+    begins, inner = [start], []
+    for group, *_ in phases:
+        end = begins[-1] + 1
+        if body := group.body:
+            wiring = wire(group, arranged.home_of, depth, begins[-1])
+            step, temporaries, end = _arrange(body.step, options, wiring.arrays, depth + 1, end)
+            for slots in wiring.slots:
+                slots.last = end - 1
+            loops[group] = Repetition(step, body.length, wiring)
+            inner += [*wiring.slots, *temporaries]
+        begins.append(end)
+    own = list(dict.fromkeys(home for home in homes.values() if isinstance(home, Temporary)))
+    for temporary in own if phases else ():
+        temporary.first, temporary.last = begins[temporary.first], begins[temporary.last + 1] - 1
+    return arranged, [*own, *inner], begins[-1]
+
+
+def schedule(computation: Computation, options: Options) -> Schedule:
+    """Fuse, order and place a lowered computation."""
+    arrays = [External("arrays", index) for index in range(len(computation.inputs) + len(computation.outputs))]
+    arranged, temporaries, _ = _arrange(computation, options, arrays, 0, 0)
+    return replace(arranged, memory=plan_memory(temporaries))

@@ -15,6 +15,7 @@ from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops.assembly import Assembly
 from basalt_compile.passes.access import Access, Accesses, is_literal
+from basalt_compile.passes.loops import CLOSED_LOOP, LOOP_RESULT, ClosedBody
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,12 @@ class Group:
     contraction: Member | None = None
     closed: bool = False  # nothing may join it
     stored: list[Member] = field(default_factory=list)  # the members whose values go to memory
+
+    @property
+    def body(self) -> ClosedBody | None:
+        """If the group is a loop, its body. Its members are then the loop's results."""
+        node = self.members[0].node
+        return node.inputs[0].attrs["body"] if node.op is LOOP_RESULT else None
 
     def loads(self) -> Iterator[Access]:
         """Everything that it reads from other groups and from leaves."""
@@ -107,5 +114,8 @@ def groups_of(node: Node, accesses: Accesses) -> Iterator[Group]:
         group = _alone(Member(node, node.count, operands=operands), sizes.product(node.attrs["columns"]))
         group.contraction = group.members[0]
         yield group
-    elif node.op.family is Family.STANDALONE:
+    elif node.op is CLOSED_LOOP:
+        results = [LOOP_RESULT.make(node, index=index) for index in range(len(node.attrs["body"].step.outputs))]
+        yield Group([Member(result, result.count, operands=operands) for result in results], 1, closed=True)
+    elif node.op.family is Family.STANDALONE and node.op is not LOOP_RESULT:
         yield Group([Member(node, node.count, operands=operands)], node.count, closed=True)
