@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from basalt_compile.codegen import spelling, tiling
-from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site
+from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site, smallest
 from basalt_compile.codegen.statements import Block, NoVectorFormError, Statement, Sweep, step_work, sweeps
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.layout import Layout, axes_between
@@ -33,14 +33,17 @@ class _Planner:
         )
         self.lanes = site.target.lanes if self.node.dtype == dtypes.FLOAT32 else 1
         parts = axes_of(self.node)
-        self.stack, self.rows, self.depth, self.columns = extents = tuple(map(sizes.product, parts))
+        self.stack, self.rows, self.depth, self.columns = tuple(map(sizes.product, parts))
         self.batch, self.kept = len(parts[0]), len(parts[0] + parts[1])
         left, right = self.left.layout, self.right.layout
         self.left_depth = left.select(range(self.kept, len(left.shape)))
         self.right_depth = right.select(range(self.batch + self.packed, len(right.shape) - 1))
         row_bytes = min(self.tile.columns, tiling.round_up(sizes.estimate(self.columns), self.lanes)) * self.itemsize
         self.passes = tiling.choose_passes(site.target, self.left_depth, self.right_depth, row_bytes)
-        estimates = tuple(map(sizes.estimate, extents))
+        # Rows that are a multiple of a name, such as pixels, are planned for one item; a bare name for a typical size.
+        rows = smallest(self.rows)
+        rows = rows if rows >= 16 else min(sizes.estimate(self.rows), sizes.TYPICAL_DIMENSION)
+        estimates = (smallest(self.stack), rows, sizes.estimate(self.depth), sizes.estimate(self.columns))
         self.blocking = tiling.choose_blocking(site.target, self.tile, self.itemsize, estimates, self.passes.single)
         self.sums_stride = self.tile.columns if self.passes.single else self.blocking.columns
 
@@ -67,14 +70,14 @@ class _Planner:
         )
         if not all(isinstance(length, int) for length in passes.axes[: passes.blocked]):
             count = f"{size(self.depth)} ? {count} : 0"
-        fields = [count, size(passes.axes[-1])] if passes.nested else ["1", count]
-        for layout in (self.left_depth, self.right_depth):
+        fields = {"runs": count, "length": size(passes.axes[-1])} if passes.nested else {"runs": "1", "length": count}
+        indices = [loop.index for loop in loops] + ["k"] * (not passes.single)
+        for side, layout in (("left", self.left_depth), ("right", self.right_depth)):
             steps = layout.reshaped(passes.axes)
             assert steps is not None
-            start = size.index(
-                zip([loop.index for loop in loops] + ["k"] * (not passes.single), steps.strides, strict=False)
-            )
-            fields += [start, size(steps.strides[passes.blocked] if passes.nested else 0), size(steps.strides[-1])]
+            fields[f"{side}_start"] = size.index(zip(indices, steps.strides, strict=False))
+            fields[f"{side}_run"] = size(steps.strides[passes.blocked] if passes.nested else 0)
+            fields[f"{side}_step"] = size(steps.strides[-1])
         last = [f"{loop.index} + 1 == {loop.end}" for loop in loops] + [
             f"k + {passes.block} >= {bounds[passes.blocked]}"
         ]
@@ -138,6 +141,7 @@ class _Planner:
             ("column_block", sizes.ceil_divide(self.columns, blocking.columns)),
         ]
         counts = {"matrix": self.stack, **dict(reversed(blocks) if blocking.rows_first else blocks)}
+        digits = dict(zip(counts, self.size.digits("task", list(counts.values())), strict=True))
         try:
             finish = self.finish(lanes := self.lanes if self.columns != 1 else 1)
         except NoVectorFormError:
@@ -153,7 +157,9 @@ class _Planner:
             "blocking": blocking,
             "passes": self.passes,
             "sums_stride": self.sums_stride,
-            "digits": dict(zip(counts, self.size.digits("task", list(counts.values())), strict=True)),
+            "matrix": digits["matrix"],
+            "first_row": self.size.index([(digits["row_block"], blocking.rows)]),
+            "first_column": self.size.index([(digits["column_block"], blocking.columns)]),
             "stacked": self.stack != 1,
             "rows": self.size(self.rows),
             "columns": self.size(self.columns),

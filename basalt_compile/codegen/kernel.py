@@ -25,6 +25,11 @@ PLENTY_OF_TASKS = 64
 SCALAR_WORK = 8  # what an operation costs outside a vector
 
 
+def smallest(size: Size) -> int:
+    """A size when every named dimension is 1. Tasks are cut so that even a batch of one has enough of them."""
+    return max(sizes.evaluate(size, dict.fromkeys(sizes.names_in(size), 1)), 1)
+
+
 @dataclass(frozen=True)
 class Plan:
     """A kernel, decided: `templates/kernels/<template>.c.j2` spells its body from `values`."""
@@ -93,7 +98,7 @@ class Site:
         names, lengths = list(axes), list(axes.values())
         cut = len(names) - 1
         # Long tasks go through memory in long runs, so a large kernel has no more than it needs to share them evenly.
-        least = max(TASK_WORK, step_work * math.prod(map(sizes.estimate, lengths)) // PLENTY_OF_TASKS)
+        least = max(TASK_WORK, step_work * math.prod(map(smallest, lengths)) // PLENTY_OF_TASKS)
         coarsest = next((len(names) - len(granules) + at for at, size in enumerate(granules) if size > 1), cut)
         while cut > 0 and (cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):
             step_work, cut = step_work * sizes.estimate(lengths[cut]), cut - 1

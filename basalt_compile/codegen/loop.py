@@ -133,7 +133,7 @@ class _Planner:
         return [stages[depth] for depth in sorted(stages)]
 
     def parked(self, targets: list[list[Member]]) -> list[dict[Node, Member]]:
-        """For each stage, the dear values that it leaves for later ones, each in an output that is yet to be written."""
+        """For each stage, the dear values that it leaves for later ones, each in an output not yet written."""
         stages_using: dict[Node, list[int]] = {}
         for index, members in enumerate(targets):
             needed = {member.node for member in members} | {x.source for member in members for x in member.reads}

@@ -25,7 +25,7 @@ def c_type(dtype: DType) -> str:
 
 def literal(value: Any, dtype: DType) -> str:
     """A number, bit for bit."""
-    number = np.asarray(value, dtype).reshape(())[()]
+    number: Any = np.asarray(value, dtype).reshape(())[()]
     if dtype.kind == "b" or dtype == dtypes.FLOAT16:
         return str(number.view(f"u{dtype.itemsize}"))
     if dtype.kind == "u":
@@ -38,13 +38,14 @@ def literal(value: Any, dtype: DType) -> str:
     if math.isinf(number):
         text = "INFINITY" if dtype == dtypes.FLOAT32 else "HUGE_VAL"
     else:
-        text = np.format_float_scientific(abs(number), trim="0") if not 1e-4 <= abs(number) < 1e7 and number else None  # type: ignore[assignment]
-        text = (text or np.format_float_positional(abs(number), trim="0")) + ("f" if dtype == dtypes.FLOAT32 else "")
+        plain = number == 0 or 1e-4 <= abs(number) < 1e7
+        digits = (np.format_float_positional if plain else np.format_float_scientific)(abs(number), trim="0")
+        text = digits + ("f" if dtype == dtypes.FLOAT32 else "")
     return f"(-{text})" if np.signbit(number) else text
 
 
 def word(text: str, default: str) -> str:
-    """Part of an identifier, from a user's text. It is lower case, so it is no macro; callers add what keeps it unique."""
+    """Part of an identifier, from a user's text. In lower case it is no macro; callers add what keeps it unique."""
     return "_".join(re.findall(r"[a-z0-9]+", text.lower())).lstrip("0123456789_")[:40].rstrip("_") or default
 
 
@@ -81,7 +82,8 @@ def conversion(x: str, source: DType, dtype: DType) -> str:
         low, high = (
             f"{x} {relation} {literal(bound, source)}" for relation, bound in (("<=", lowest), (">=", highest))
         )
-        return f"{x} != {x} ? 0 : {low} ? {literal(lowest, dtype)} : {high} ? {literal(highest, dtype)} : ({c_type(dtype)}){x}"
+        ends = f"{low} ? {literal(lowest, dtype)} : {high} ? {literal(highest, dtype)}"
+        return f"{x} != {x} ? 0 : {ends} : ({c_type(dtype)}){x}"
     return f"({c_type(dtype)}){x}"
 
 
@@ -101,22 +103,24 @@ class Sizes:
         return self.identifiers[dimension]
 
     def __call__(self, size: Size) -> str:
-        """A size, in brackets unless it is a name or a number."""
+        """A size, in brackets unless it is a name, a number or a call."""
         text = sizes.spell(size, self.identifier, "size_divide({}, {})", "size_max({}, 0)")
-        return text if re.fullmatch(r"\w+", text) else f"({text})"
+        return text if re.fullmatch(r"\w+(\([^()]*\))?", text) else f"({text})"
 
     def index(self, terms: Iterable[tuple[str, Size]], offset: Size = 0) -> str:
         """The sum of an offset and of indices times their strides."""
-        parts = [index if stride == 1 else f"{index} * {self(stride)}" for index, stride in terms if stride != 0]
+        counted = [(index, stride) for index, stride in terms if stride != 0 and index != "0"]
+        parts = [index if stride == 1 else f"{index} * {self(stride)}" for index, stride in counted]
         return " + ".join(parts + [self(offset)] * (offset != 0 or not parts))
 
     def digits(self, flat: str, shape: Sequence[Size]) -> list[str]:
         """The index along each axis of the element numbered `flat`."""
-        steps = shapes.dense_strides(tuple(shape))
-        quotients = [flat if step == 1 else f"{flat} / {self(step)}" for step in steps]
-        return quotients[:1] + [
-            f"{quotient} % {self(size)}" for quotient, size in zip(quotients[1:], shape[1:], strict=True)
-        ]
+        digits: list[str] = []
+        for size, step in zip(shape, shapes.dense_strides(tuple(shape)), strict=True):
+            quotient = flat if step == 1 else f"{flat} / {self(step)}"
+            leading = set(digits) <= {"0"}
+            digits.append("0" if size == 1 else quotient if leading else f"{quotient} % {self(size)}")
+        return digits
 
     def terms(self, flat: str, layout: Layout) -> list[tuple[str, Size]]:
         """The indices and strides that lead to step number `flat` of a walk."""

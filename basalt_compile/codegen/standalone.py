@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from basalt_compile.codegen import spelling
 from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site
 from basalt_compile.codegen.statements import sweeps
-from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Node, Op
 from basalt_compile.graph.sizes import Size
@@ -128,26 +128,25 @@ def _overlap_add(site: Site, node: Node) -> Plan:
 def _winograd(site: Site, node: Node) -> Plan:
     inward, side = node.op is lowered.TO_WINOGRAD, node.attrs["side"]
     image, places = (node.inputs[0], node) if inward else (node, node.inputs[0])
+    axes, channels = dict(zip(("item", "y", "x"), places.shape[1:4], strict=True)), places.shape[4]
+    (item, row, pixel, _), (plane, *tiles, _) = shapes.dense_strides(image.shape), shapes.dense_strides(places.shape)
+
+    def walk(strides: Sequence[Size], down: Size, across: Size) -> dict[str, Any]:
+        start = site.size.index(zip(axes, strides, strict=True))
+        return {
+            "start": start,
+            "down": lambda i: site.size.index([("j", across)], i * down),
+            "across": lambda j: site.size.index([("i", down)], j * across),
+        }
+
+    walks = [walk((item, row * side, pixel * side), row, pixel), walk(tiles, plane * (side + 2), plane)]
     matrix = lowered.WINOGRAD[side].input if inward else lowered.WINOGRAD[side].output
-    _, batch, down, across, channels = places.shape
-    pixels, plane = Layout.dense(image.shape).strides, places.count // places.shape[0]
-    axes = {"item": batch, "y": down, "x": across}
     nest = site.nest(axes, sizes.estimate(channels * places.shape[0] * SCALAR_WORK))
-    # Where a tile starts, and the strides of its two axes.
-    walks = [
-        (site.size.index(zip(axes, (pixels[0], pixels[1] * side, pixels[2] * side), strict=True)), *pixels[1:3]),
-        (site.size.index(zip(axes, Layout.dense(places.shape).strides[1:4], strict=True)), plane * (side + 2), plane),
-    ]
-    source, result = [(start, *map(site.size, strides)) for start, *strides in (walks if inward else walks[::-1])]
-    rows = [
-        [(column, spelling.literal(weight, node.dtype)) for column, weight in enumerate(row) if weight]
-        for row in matrix
-    ]
-    values = {"nest": nest, "source": source, "result": result, "rows": rows, "span": side + 2}
-    values |= {"channels": site.size(channels), "parts": [(each, each) for each in sweeps(channels, site.target.lanes)]}
-    return Plan(
-        "winograd", common_values(site, node) | values, nest.tasks, places.count * SCALAR_WORK, places.count * 8
-    )
+    values = common_values(site, node) | dict(zip(("source", "result"), walks if inward else walks[::-1], strict=True))
+    values["rows"] = [[(j, spelling.literal(x, node.dtype)) for j, x in enumerate(line) if x] for line in matrix]
+    values["parts"] = [(sweep, sweep) for sweep in sweeps(channels, site.target.lanes)]
+    values |= {"nest": nest, "span": side + 2, "channels": site.size(channels)}
+    return Plan("winograd", values, nest.tasks, places.count * SCALAR_WORK, places.count * 8)
 
 
 def plan_fill(site: Site) -> Plan:

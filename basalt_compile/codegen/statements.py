@@ -68,7 +68,7 @@ class Statement:
 
 @dataclass(frozen=True)
 class Sweep:
-    """A part of a loop: steps of `step` elements while they fit, or one `partial` step over the `live` that are left."""
+    """Part of a loop: steps of `step` elements while they fit, or one `partial` step over the `live` ones left."""
 
     step: int
     partial: bool = False
@@ -81,13 +81,12 @@ class Sweep:
 
 def sweeps(length: Size, lanes: int, copies: int = 1) -> list[Sweep]:
     """The parts of a loop over `length` elements that can be reached, taking `copies` vectors at a time if it can."""
-    known = isinstance(length, int)
-    wanted = {
-        Sweep(lanes * copies): not known or length >= lanes * copies,  # type: ignore[operator]
-        **({Sweep(lanes): not known or length % (lanes * copies) >= lanes} if copies > 1 else {}),  # type: ignore[operator]
-        Sweep(lanes, partial=True): lanes > 1 and length % lanes != 0,
-    }
-    return [sweep for sweep, reached in wanted.items() if reached]
+    parts = []
+    for step in dict.fromkeys((lanes * copies, lanes)):
+        if not isinstance(length, int) or length >= step:
+            parts.append(Sweep(step))
+        length = length % step if isinstance(length, int) else length
+    return parts + [Sweep(lanes, partial=True)] * (length % lanes != 0)
 
 
 def step_work(group: Group, lanes: int) -> int:

@@ -20,7 +20,8 @@ def attention_weights(q: Node, k: Node, *, mask: Node | None = None, causal: boo
     """softmax(q·kᵀ·scale) over the keys that each query may see; zeros for a query that may see none."""
     if q.rank < 2 or k.rank < 2 or shapes.unify([q.shape[-1], k.shape[-1]]) is None:
         raise ShapeError(
-            f"attention: q and k must be [..., seq, head_dim] with one head_dim, but {q.describe('q')} and {k.describe('k')}"
+            f"attention: q and k must be [..., seq, head_dim] with one head_dim, but "
+            f"{q.describe('q')} and {k.describe('k')}"
         )
     dtype = dtypes.computing(dtypes.floating(dtypes.promote(q.dtype, k.dtype)))
     scores = matmul(cast(q, dtype), views.swapaxes(cast(k, dtype), -1, -2))

@@ -49,7 +49,7 @@ def _convolve(x: Node, w: Node, window: Window, padding: Padding) -> Node:
 def _transposed(g: Node, w: Node, window: Window, padding: Padding, sides: Shape) -> Node:
     """The adjoint of a convolution of an input with these sides."""
     if set(window.stride) == {1} and shapes.is_static(width for pair in padding for width in pair):
-        flipped = views.swapaxes(views.flip(w, range(1, 1 + window.rank)), -1, -2)  # type: ignore[arg-type]
+        flipped = views.swapaxes(views.flip(w, range(1, 1 + window.rank)), -1, -2)
         full = tuple((span - 1 - a, span - 1 - b) for span, (a, b) in zip(window.spans, padding, strict=True))
         return CONVOLUTION.make(g, flipped, window=window, padding=full)
     if _is_depthwise(w):

@@ -22,7 +22,7 @@ from basalt_compile.ops.transcendental import sqrt
 
 
 def _average(x: Node, axes: tuple[int, ...], share: int) -> Node:
-    """The mean over `axes` and over each run of `share` channels. It is given per channel, so that it loads as vectors."""
+    """The mean over `axes` and over each run of `share` channels. It is given per channel, to load as vectors."""
     total, count = SUM.make(x, axes=axes), sizes.product(x.shape[axis] for axis in axes)
     if share == 1:
         return total / count

@@ -35,7 +35,7 @@ def order_updates(
 ) -> tuple[nx.DiGraph[Group], dict[Node, Node]]:
     """The graph of kernels with the edges that updates need, and the node to store in each variable.
 
-    A new value goes straight into its variable where that can be ordered safely; otherwise a last kernel copies it there.
+    A new value goes straight into its variable if that can be ordered safely, and is otherwise copied there last.
     """
     graph = dependencies(groups)
     writers, readers = defaultdict(list), defaultdict(list)
@@ -65,7 +65,7 @@ def order_updates(
 
 
 def into_phases(graph: nx.DiGraph[Group]) -> list[list[Group]]:
-    """Kernels that may run together. Each runs as early as it can, but what only readies an operand runs just in time."""
+    """Kernels that may run together: each as early as it can, but just in time if it only readies an operand."""
     generations = list(nx.topological_generations(graph))
     phase = {group: index for index, generation in enumerate(generations) for group in generation}
     fed: set[Group] = set()
