@@ -1,0 +1,1 @@
+"""ONNX operators in terms of primitives, a module for each family. The registry imports them all."""

@@ -1,0 +1,157 @@
+"""Arithmetic, logic, functions of one value, and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from basalt_compile.errors import ParameterError
+from basalt_compile.graph import dtypes
+from basalt_compile.graph.node import Node
+from basalt_compile.importers import tensors
+from basalt_compile.importers.registry import converter
+from basalt_compile.importers.scope import Call
+from basalt_compile.ops import activations, arithmetic, leaves, transcendental, views
+from basalt_compile.ops.arithmetic import equal, where
+from basalt_compile.ops.elementwise import cast, in_floats
+
+# Operators with no attributes, whose inputs are the function's arguments.
+DIRECT: dict[str, Callable[..., Node]] = {
+    "Abs": arithmetic.absolute,
+    "Acos": transcendental.arccos,
+    "Acosh": transcendental.arccosh,
+    "Add": arithmetic.add,
+    "And": arithmetic.logical_and,
+    "Asin": transcendental.arcsin,
+    "Asinh": transcendental.arcsinh,
+    "Atan": transcendental.arctan,
+    "Atanh": transcendental.arctanh,
+    "BitwiseAnd": arithmetic.bitwise_and,
+    "BitwiseNot": arithmetic.invert,
+    "BitwiseOr": arithmetic.bitwise_or,
+    "BitwiseXor": arithmetic.bitwise_xor,
+    "Ceil": arithmetic.ceil,
+    "Cos": transcendental.cos,
+    "Cosh": transcendental.cosh,
+    "Equal": equal,
+    "Erf": lambda x: cast(transcendental.erf(x), x.dtype),
+    "Exp": transcendental.exp,
+    "Expm1": transcendental.expm1,
+    "Floor": arithmetic.floor,
+    "Greater": arithmetic.greater,
+    "GreaterOrEqual": arithmetic.greater_equal,
+    "IsNaN": arithmetic.isnan,
+    "Less": arithmetic.less,
+    "LessOrEqual": arithmetic.less_equal,
+    "Log": transcendental.log,
+    "Log1p": transcendental.log1p,
+    "Max": lambda *terms: functools.reduce(arithmetic.maximum, terms),
+    "Mean": lambda *terms: arithmetic.add_all(list(terms)) / len(terms),
+    "Min": lambda *terms: functools.reduce(arithmetic.minimum, terms),
+    "Mul": arithmetic.multiply,
+    "Neg": arithmetic.negative,
+    "Not": arithmetic.logical_not,
+    "Or": arithmetic.logical_or,
+    "PRelu": activations.leaky_relu,
+    "Reciprocal": arithmetic.reciprocal,
+    "Relu": activations.relu,
+    "Round": arithmetic.rint,
+    "Sigmoid": activations.sigmoid,
+    "Sign": arithmetic.sign,
+    "Sin": transcendental.sin,
+    "Sinh": transcendental.sinh,
+    "Softplus": activations.softplus,
+    "Sqrt": transcendental.sqrt,
+    "Sub": arithmetic.subtract,
+    "Sum": lambda *terms: arithmetic.add_all(list(terms)),
+    "Tan": transcendental.tan,
+    "Tanh": transcendental.tanh,
+    "Where": where,
+    "Xor": arithmetic.logical_xor,
+}
+
+
+@converter(*DIRECT)
+def _direct(call: Call, *inputs: Node) -> Node:
+    return DIRECT[call.operator](*inputs)
+
+
+@converter("Div")
+def _divide(call: Call, a: Node, b: Node) -> Node:
+    """Integers are divided towards zero."""
+    return a / b if a.dtype.kind == "f" else arithmetic.floor_divide(a - arithmetic.fmod(a, b), b)
+
+
+@converter("Mod")
+def _modulo(call: Call, a: Node, b: Node) -> Node:
+    return arithmetic.fmod(a, b) if call["fmod"] else arithmetic.remainder(a, b)
+
+
+@converter("Pow")
+def _power(call: Call, base: Node, exponent: Node) -> Node:
+    number = leaves.constant_value(exponent)
+    if number is not None and number.size == 1 and number.item() == 2 and exponent.rank <= base.rank:
+        return base * base
+    if base.dtype.kind == "f":
+        working = dtypes.computing(dtypes.promote(base.dtype, exponent.dtype))
+    else:
+        working = dtypes.FLOAT64 if exponent.dtype.kind == "f" else dtypes.INT64
+    return cast(transcendental.power(cast(base, working), cast(exponent, working)), base.dtype)
+
+
+@converter("BitShift")
+def _shift(call: Call, x: Node, places: Node) -> Node:
+    if call["direction"] not in ("LEFT", "RIGHT"):
+        raise ParameterError(f"the direction must be LEFT or RIGHT, not {call['direction']!r}")
+    return (arithmetic.left_shift if call["direction"] == "LEFT" else arithmetic.right_shift)(x, places)
+
+
+@converter("IsInf")
+def _is_infinite(call: Call, x: Node) -> Node:
+    found = [equal(x, sign * math.inf) for sign, side in ((1, "positive"), (-1, "negative")) if call[f"detect_{side}"]]
+    return functools.reduce(arithmetic.bitwise_or, found) if found else views.full(x.shape, False)
+
+
+@converter("Clip")
+def _clip(call: Call, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    if call.opset < 11:
+        return arithmetic.clip(x, call["min"], call["max"])
+    return arithmetic.clip(x, *(bound and views.reshape(bound, ()) for bound in (low, high)))
+
+
+@converter("Cast")
+def _cast(call: Call, x: Node) -> Node:
+    return cast(x, tensors.dtype_of(call["to"]))
+
+
+@converter("CastLike")
+def _cast_like(call: Call, x: Node, like: Node) -> Node:
+    return cast(x, like.dtype)
+
+
+@converter("Gelu")
+def _gelu(call: Call, x: Node) -> Node:
+    return activations.gelu(x, call["approximate"])
+
+
+@converter("LeakyRelu")
+def _leaky_relu(call: Call, x: Node) -> Node:
+    return activations.leaky_relu(x, call["alpha"])
+
+
+@converter("Elu", "Selu")
+def _elu(call: Call, x: Node) -> Node:
+    def elu(x: Node) -> Node:
+        # The exponential never sees a large value, whose overflow would make the gradient NaN.
+        return where(x > 0, x, call["alpha"] * transcendental.expm1(where(x > 0, 0, x))) * call.get("gamma", 1.0)
+
+    return in_floats(x, elu)
+
+
+@converter("HardSigmoid", "HardSwish")
+def _hard_sigmoid(call: Call, x: Node) -> Node:
+    def gate(x: Node) -> Node:
+        return arithmetic.clip(x * call.get("alpha", 1 / 6) + call.get("beta", 0.5), 0, 1)
+
+    return in_floats(x, gate if call.operator == "HardSigmoid" else lambda x: x * gate(x))

@@ -1,0 +1,60 @@
+"""ONNX's element types, tensors and attributes, as NumPy's and Python's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from basalt_compile.errors import ParameterError, UnsupportedError
+from basalt_compile.graph import dtypes
+from basalt_compile.graph.dtypes import Array, DType
+from basalt_compile.graph.node import Node
+from basalt_compile.ops import leaves
+
+_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.SUPPORTED.values()}
+
+
+def dtype_of(code: int) -> DType:
+    """The dtype for one of ONNX's element types."""
+    if code not in _DTYPES:
+        known = code in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(code).lower() if known else code
+        raise UnsupportedError(f"the element type {name} is not supported")
+    return _DTYPES[code]
+
+
+def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+    """A tensor's values, dense."""
+    if isinstance(tensor, onnx.SparseTensorProto):
+        values, indices = to_array(tensor.values), to_array(tensor.indices)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+        return dense
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise ParameterError(f"the tensor {tensor.name!r} is truncated or damaged: {error}") from error
+
+
+def constant(array: Array, name: str | None = None) -> Node:
+    """An array that came from a model, as a constant of its own dtype. It is not copied."""
+    if array.dtype.name not in dtypes.SUPPORTED:
+        raise UnsupportedError(
+            f"the element type {'string' if array.dtype.kind in 'OUS' else array.dtype} is not supported"
+        )
+    return leaves.constant(array, array.dtype, name=name, copy=False)
+
+
+def attribute_value(attribute: onnx.AttributeProto) -> Any:
+    """An attribute as a number, a string, an array, a graph, or a list of those."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return to_array(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    value = helper.get_attribute_value(attribute)
+    return [plain(item) for item in value] if isinstance(value, list) else plain(value)
