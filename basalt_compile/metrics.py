@@ -12,9 +12,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
-from typing import Any, Protocol
+from typing import Protocol
 
-from basalt_compile.errors import ClosedError, ParameterError, import_extra
+from prometheus_client import core, generate_latest
+
+from basalt_compile.errors import ClosedError, ParameterError
 from basalt_compile.native.context import Context, current
 from basalt_compile.observe.operators import OperatorMetrics, record, reset, summaries
 
@@ -60,12 +62,10 @@ class Snapshot:
 
     def to_prometheus(self) -> str:
         """Prometheus's text format."""
-        client = import_extra("prometheus_client", "prometheus")
-        return client.generate_latest(SimpleNamespace(collect=self._families)).decode()
+        return generate_latest(SimpleNamespace(collect=self._families)).decode()
 
-    def _families(self) -> Iterator[Any]:
-        core, memory = import_extra("prometheus_client.core", "prometheus"), self.memory
-        gauge, counter = core.GaugeMetricFamily, core.CounterMetricFamily
+    def _families(self) -> Iterator[core.Metric]:
+        memory, gauge, counter = self.memory, core.GaugeMetricFamily, core.CounterMetricFamily
         yield gauge("basalt_native_live_tensors", "Tensors in native memory.", memory.live_tensors)
         yield gauge("basalt_native_live_bytes", "Native memory in use.", memory.live_bytes)
         yield gauge("basalt_native_peak_bytes", "The most native memory that has been in use.", memory.peak_bytes)
@@ -130,6 +130,6 @@ class Collector:
     def __init__(self, context: _Owner | None = None) -> None:
         self._owner = context
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator[core.Metric]:
         """The metric families of `Snapshot.to_prometheus`."""
         return snapshot(self._owner)._families()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import _cffi_backend
 import numpy as np
 
 from basalt_compile import program
@@ -15,11 +16,12 @@ from basalt_compile.errors import ErrorCode, ParameterError
 from basalt_compile.frontend import feeds
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.tensor import StoredTensor, Tensor, lift, node_of
-from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph import walk
+from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
 from basalt_compile.native import cache
 from basalt_compile.native.context import check_threads, common_context
-from basalt_compile.native.library import ffi
+from basalt_compile.observe import report
 from basalt_compile.observe.profile import Profile
 from basalt_compile.observe.recorder import Recorder
 from basalt_compile.ops import arithmetic, leaves, views
@@ -29,7 +31,9 @@ from basalt_compile.passes.effects import choose_mode
 from basalt_compile.program import Executable, Extent
 
 MAX_REMEMBERED_SHAPES = 1024
-_address, _empty = ffi.from_buffer, np.empty
+# cffi's compiled FFI class has `from_buffer` without the Python wrapper, which costs half as much again.
+_address: Any = _cffi_backend.FFI().from_buffer
+_empty = np.empty
 
 
 class Optimizing(Protocol):
@@ -39,6 +43,19 @@ class Optimizing(Protocol):
 
     def _updates(self, gradients: Mapping[Node, Node]) -> dict[Node, Node]:
         """The next value of each parameter that has a gradient, and of the optimizer's own state."""
+
+
+def check_optimizer(optimizer: Optimizing) -> Optimizing:
+    """`optimizer`, if it is one."""
+    if not hasattr(optimizer, "_updates"):
+        raise ParameterError(f"optimizer must be one from basalt_compile.optim, not {type(optimizer).__name__}")
+    return optimizer
+
+
+def finite_loss(loss: Node) -> Check:
+    """The check that keeps a training step from spreading NaN through the weights."""
+    message = "the loss is not finite, so nothing was updated: check the data for NaN, or lower the learning rate"
+    return Check(views.reshape(arithmetic.isfinite(loss), ()), ErrorCode.GRAPH_ERROR, message)
 
 
 @lift
@@ -65,8 +82,7 @@ def build_computation(
         if shared := changes.keys() & steps.keys():
             raise ParameterError(f"the optimizer updates {shared.pop().name or 'a parameter'}, so `updates` cannot too")
         changes |= steps
-        message = "the loss is not finite, so nothing was updated: check the data for NaN, or lower the learning rate"
-        checks.append(Check(views.reshape(arithmetic.isfinite(outputs[0]), ()), ErrorCode.GRAPH_ERROR, message))
+        checks.append(finite_loss(outputs[0]))
     return Computation(graph._input_nodes, tuple(outputs), tuple(changes.items()), tuple(checks))
 
 
@@ -92,8 +108,10 @@ class Memory:
 class _Route(NamedTuple):
     """What a call needs, once arrays of its kinds and shapes have been checked."""
 
-    extent: Extent
+    handle: Any
     invoke: Callable[[Any, Sequence[Any]], int]  # the runtime's `basalt_call`, or a recorder's stand-in for it
+    single: tuple[tuple[int, ...], DType] | None  # the result's shape and dtype, if it is a bare array
+    extent: Extent
 
 
 class Function:
@@ -109,14 +127,15 @@ class Function:
         threads: int | None = None,
         profile: bool = False,
     ) -> None:
-        if optimizer is not None and not hasattr(optimizer, "_updates"):
-            raise ParameterError(f"optimizer must be one from basalt_compile.optim, not {type(optimizer).__name__}")
-        self.graph, self.optimizer = graph, optimizer
+        self.graph, self.optimizer = graph, None if optimizer is None else check_optimizer(optimizer)
         self.training = optimizer is not None if training is None else bool(training)
         self._threads = None if threads is None else check_threads(threads)
         self._updates = {
             node_of(key, "each key of updates"): _next_value(key, value)._node for key, value in (updates or {}).items()
         }
+        # Layers may change mode later; this function, and a saved copy of it, keep the modes of now.
+        nodes = walk.ordered([*graph._output_nodes, *self._updates.values()])
+        self._pinned = {switch: switch.pinned for node in nodes if (switch := node.attrs.get("switch"))}
         self._computation = build_computation(graph, optimizer, self._updates, self.training)
         variables = program.variables_of(self._computation)
         owners = [
@@ -129,7 +148,6 @@ class Function:
         self.memory = Memory(self._executable, variables)
         self._recorder = Recorder(self._executable) if profile else None
         self._routes: dict[Any, _Route] = {}
-        self._single = len(graph.outputs) == 1 and graph._output_names is None
 
     @property
     def source(self) -> str:
@@ -144,33 +162,40 @@ class Function:
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Run once. One output gives an array, several a tuple, a dict a dict; `out=` takes arrays in the same form."""
         # Small models spend longer here than in C, so arrays like those of an earlier call are not checked again.
+        # Plain loops are used because, for one or two arrays, a comprehension or a `map` costs more than they do.
+        key: tuple[Any, ...] = ()
         try:
-            route = self._routes[tuple([(type(a), a.shape, a.dtype, a.flags.num) for a in arrays])]
+            for a in arrays:
+                key += type(a), a.shape, a.dtype, a.flags.num
+            handle, invoke, single, extent = route = self._routes[key]
         except (KeyError, AttributeError, TypeError):
             return self._call_with_checks(arrays, named)
         if named:
             return self._call_with_checks(arrays, named)
-        extent, invoke = route
-        if not self._single:
+        if single is None:
             return self.graph._packaged(self._run(route, arrays, [_empty(*output) for output in extent.outputs]))
-        result = _empty(*extent.outputs[0])
-        if status := invoke(extent.handle, [*map(_address, arrays), _address(result)]):
+        result, addresses = _empty(*single), []
+        for a in arrays:
+            addresses.append(_address(a))
+        addresses.append(_address(result))
+        if status := invoke(handle, addresses):
             raise self._executable.error(status, extent)
         return result
 
     def _run(self, route: _Route, inputs: Sequence[Array], outputs: list[Array]) -> list[Array]:
-        if status := route.invoke(route.extent.handle, [*map(_address, inputs), *map(_address, outputs)]):
+        if status := route.invoke(route.handle, [*map(_address, inputs), *map(_address, outputs)]):
             raise self._executable.error(status, route.extent)
         return outputs
 
     def _route_for(self, inputs: Sequence[Array]) -> _Route:
-        key = tuple((type(array), array.shape, array.dtype, array.flags.num) for array in inputs)
+        key = tuple([part for a in inputs for part in (type(a), a.shape, a.dtype, a.flags.num)])
         if (route := self._routes.get(key)) is None:
             extent = self._executable.extent(feeds.read_dimensions(self._computation.inputs, [a.shape for a in inputs]))
             if len(self._routes) >= MAX_REMEMBERED_SHAPES:
                 self._routes.clear()
             invoke = self._recorder.invoker(extent) if self._recorder else self._executable.invoke
-            route = self._routes[key] = _Route(extent, invoke)
+            single = len(extent.outputs) == 1 and self.graph._output_names is None
+            route = self._routes[key] = _Route(extent.handle, invoke, extent.outputs[0] if single else None, extent)
         return route
 
     def _call_with_checks(self, positional: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -197,6 +222,15 @@ class Function:
         if self._recorder is None:
             raise ParameterError("this function keeps no times: compile it with profile=True")
         return self._recorder.profile()
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write one HTML page with the graph, what was fused, the memory plan, the C, and any profile."""
+        names = self.graph._output_names or [f"output {index}" for index in range(len(self.graph.outputs))]
+        held = {"parameters": self.memory.parameter_bytes, "state": self.memory.state_bytes}
+        profile = self.profile() if self._recorder and self._recorder.has_calls else None
+        page = report.page(self._executable, [str(name) for name in names], held, profile)
+        Path(path).write_text(page, encoding="utf-8", errors="backslashreplace")
+        return Path(path)
 
     def export(
         self,

@@ -1,0 +1,145 @@
+"""A training step cut in two, with one sum over the ranks between the gradients and the update.
+
+What is summed is one vector: each gradient and each next running statistic, then the loss, all times the rank's
+number of rows; then that number; then 1 if the rank failed. Dividing by the total rows gives the whole batch's means.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from basalt_compile import program
+from basalt_compile.distributed.ranks import Ranks
+from basalt_compile.errors import GraphError, ParameterError
+from basalt_compile.frontend import feeds
+from basalt_compile.frontend.function import MAX_REMEMBERED_SHAPES, Optimizing, check_optimizer, finite_loss
+from basalt_compile.frontend.graph import Graph
+from basalt_compile.frontend.tensor import Tensor
+from basalt_compile.graph import dtypes, sizes, walk
+from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.node import Node
+from basalt_compile.graph.sizes import Size
+from basalt_compile.native.variable import read_all, write_all
+from basalt_compile.ops import assembly, effects, leaves, slicing, views
+from basalt_compile.ops.elementwise import cast
+from basalt_compile.passes.computation import Computation
+from basalt_compile.passes.effects import choose_mode, collect_effects
+
+ROWS, FAILED = -2, -1  # places in the vector
+
+
+def _rows(inputs: Sequence[Node]) -> Size:
+    """The first axis of the first input where that has a name, or else of the first input that has an axis."""
+    leading = [node.shape[0] for node in inputs if node.rank]
+    if not leading:
+        raise ParameterError("data_parallel needs an input whose first axis is the rows of the batch")
+    return next((size for size in leading if not isinstance(size, int)), leading[0])
+
+
+def _without_statistics(inputs: tuple[Node, ...], loss: Node) -> tuple[Node, dict[Node, Node]]:
+    """The loss with its running statistics left unchanged, and their next values."""
+    updates = collect_effects(Computation(inputs, (loss,)), program.current_options()).updates
+    statistics = {state: value for state, value in updates if state.dtype.kind == "f"}
+
+    def rule(node: Node) -> Node:
+        return node.inputs[0] if node.op is effects.WITH_UPDATE and node.inputs[1] in statistics else node
+
+    return walk.rewrite([loss], rule)[0], statistics
+
+
+def _build(computation: Computation) -> program.Executable:
+    # Both halves run between updates, so packing the weights ahead of a call would gain nothing.
+    options = dataclasses.replace(program.current_options(), volatile=frozenset(program.variables_of(computation)))
+    return program.Executable(program.generate(computation, options, flush=True))
+
+
+class DataParallel:
+    """A training step that every rank calls on its own rows. It returns the loss of all the ranks' rows."""
+
+    def __init__(self, graph: Graph, optimizer: Optimizing, comm: Any) -> None:
+        self.graph, self.optimizer, self.training = graph, optimizer, True
+        self._inputs = inputs = graph._input_nodes
+        loss, statistics = _without_statistics(inputs, choose_mode(graph._output_nodes, True)[0])
+        gradients = program.trainable_gradients(loss, [parameter._node for parameter in optimizer.parameters])
+        means = [*gradients.values(), *statistics.values(), loss]
+        dtype = dtypes.computing(dtypes.promote(*(mean.dtype for mean in means)))
+
+        rows = views.reshape(leaves.scalar(_rows(inputs), dtype), (1,))
+        pieces = [views.reshape(cast(mean, dtype), (-1,)) * rows for mean in means]
+        vector = assembly.concatenate([*pieces, rows, leaves.constant([0], dtype)], 0)
+        self._gradients = _build(Computation(inputs, (vector,)))
+        self._extent = functools.lru_cache(MAX_REMEMBERED_SHAPES)(self._new_extent)
+
+        self._sums = sums = leaves.placeholder("sums", vector.shape, dtype)
+        start: Size = 0
+        mean_of = {}
+        for like in (*gradients, *statistics, loss):
+            piece = slicing.getitem(sums, slice(start, start := start + like.count)) / slicing.getitem(sums, ROWS)
+            mean_of[like] = views.reshape(piece, like.shape)
+        updates = optimizer._updates({node: cast(mean_of[node], dtypes.computing(node.dtype)) for node in gradients})
+        updates |= {state: cast(mean_of[state], state.dtype) for state in statistics}
+        whole_loss = cast(mean_of[loss], loss.dtype)
+        update = Computation((sums,), (whole_loss,), tuple(updates.items()), (finite_loss(whole_loss),))
+        self._update = _build(update)
+        self._update_extent = self._update.extent({})
+
+        self._ranks = Ranks(comm)
+        self._start_alike([*program.variables_of(Computation(inputs, (loss,))), *program.variables_of(update)])
+
+    def _start_alike(self, nodes: Sequence[Node]) -> None:
+        """Give every rank the first one's weights and optimizer state, but dropout masks of its own."""
+        comm, variables = self._ranks.comm, [node.attrs["variable"] for node in dict.fromkeys(nodes)]
+        models = comm.allgather((self._sums.shape, [(each.shape, each.dtype.name) for each in variables]))
+        if other := next((rank for rank, model in enumerate(models) if model != models[0]), 0):
+            raise GraphError(f"ranks 0 and {other} have different parameters or optimizers: build one model on all")
+        keys = {node.attrs["variable"] for node, _ in self._gradients.computation.updates if node.dtype == np.uint64}
+        values = dict(zip(variables, read_all(variables), strict=True))
+        for variable, value in values.items():
+            comm.Bcast(value.reshape(-1).view(np.uint8))
+            if variable in keys and comm.rank:
+                value[...] = np.random.SeedSequence([value.item(), comm.rank]).generate_state(1, np.uint64)[0]
+        write_all(values)
+
+    def _new_extent(self, *shapes: tuple[int, ...]) -> program.Extent | None:
+        """None for a rank without rows, whose means are 0 / 0."""
+        dims = feeds.read_dimensions(self._inputs, shapes)
+        return self._gradients.extent(dims) if walk.resized((_rows(self._inputs),), dims) != (0,) else None
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Array:
+        """Take one step. If any rank fails in it, every rank raises an error, and no weight changes."""
+        failure, vector = None, None
+        try:
+            inputs = feeds.as_arrays(self._inputs, self.graph._in_order(arrays, named))
+            if extent := self._extent(*(array.shape for array in inputs)):
+                (vector,) = self._gradients.call(extent, inputs)
+        except Exception as error:  # the other ranks are waiting, so this one must still join the sum
+            failure = error
+        if vector is None:
+            vector = np.zeros(sizes.evaluate(self._sums.count, {}), self._sums.dtype)
+            vector[FAILED] = failure is not None
+        self._ranks.sum(vector)
+        if vector[FAILED]:
+            causes = self._ranks.comm.allgather(failure and f"{type(failure).__name__}: {failure}")
+            rank = next(rank for rank, cause in enumerate(causes) if cause)
+            raise failure or GraphError(f"rank {rank} failed, so nothing was updated: {causes[rank]}")
+        if not vector[ROWS]:
+            raise GraphError("no rank was given any rows, so nothing was updated")
+        return self._update.call(self._update_extent, [vector])[0]
+
+
+def data_parallel(
+    inputs: Tensor | Sequence[Tensor], loss: Tensor, *, optimizer: Optimizing, comm: Any = None
+) -> DataParallel:
+    """Compile a training step for the ranks of an mpi4py communicator, by default the world. Each must call this.
+
+    `loss` must be a mean over the rows, as Basalt's losses are by default; ranks count by their numbers of rows.
+    All ranks start from the weights of rank 0.
+    """
+    if not isinstance(loss, Tensor):
+        raise ParameterError(f"loss must be one tensor, not {type(loss).__name__}")
+    return DataParallel(Graph(inputs, loss), check_optimizer(optimizer), comm)

@@ -1,0 +1,72 @@
+"""What the registry needs of a database: transactions, and the few words in which the two dialects differ."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from basalt_compile.errors import ParameterError, import_extra
+
+Execute: TypeAlias = Callable[..., Any]  # takes a statement with ? for each parameter, and those; gives a cursor
+LOCK_SECONDS = 60  # how long a SQLite writer waits for another
+
+
+class SQLite:
+    """A SQLite file."""
+
+    serial, binary = "INTEGER PRIMARY KEY", "BLOB"
+    find_table = "SELECT 1 FROM sqlite_master WHERE name = ?"
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path).expanduser().absolute()
+        self.description = str(self._path)
+        self.failure: type[Exception] = sqlite3.Error
+        self.conflict: tuple[type[Exception], ...] = (sqlite3.IntegrityError,)
+
+    @contextlib.contextmanager
+    def transaction(self, *, writing: bool) -> Iterator[Execute]:
+        """A new connection, whose work is committed if the block ends well."""
+        with contextlib.closing(sqlite3.connect(self._path, LOCK_SECONDS, isolation_level=None)) as connection:
+            connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")  # a reader cannot wait to become a writer
+            yield lambda statement, *params: connection.execute(statement, params)
+            connection.execute("COMMIT")
+
+
+class PostgreSQL:
+    """A database on a PostgreSQL server."""
+
+    serial, binary = "BIGSERIAL PRIMARY KEY", "BYTEA"
+    find_table = "SELECT 1 FROM pg_catalog.pg_class WHERE relname = ? AND pg_catalog.pg_table_is_visible(oid)"
+    description = "PostgreSQL"  # a URL may hold a password
+
+    def __init__(self, url: str) -> None:
+        self._url, self._psycopg = url, import_extra("psycopg", "postgres")
+        errors = self._psycopg.errors
+        self.failure: type[Exception] = errors.Error
+        self.conflict = (errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject)
+
+    @contextlib.contextmanager
+    def transaction(self, *, writing: bool) -> Iterator[Execute]:
+        """A new connection, whose work is committed if the block ends well."""
+        with contextlib.closing(self._psycopg.connect(self._url, client_encoding="utf8")) as connection:
+            connection.read_only = not writing
+            yield lambda statement, *params: connection.execute(statement.replace("?", "%s"), params, binary=True)
+            connection.commit()
+
+
+def database_at(path_or_url: str | os.PathLike[str]) -> SQLite | PostgreSQL:
+    """The database that a path or a URL names."""
+    if not isinstance(path_or_url, str | os.PathLike):
+        raise ParameterError(f"a registry needs a path or a URL, not {type(path_or_url).__name__}")
+    place = os.fspath(path_or_url)
+    if place.startswith(("postgresql://", "postgres://")):
+        return PostgreSQL(place)
+    place = place.removeprefix("sqlite:///")
+    if place in ("", ":memory:") or re.match(r"[\w+]+://|(host|dbname|user)=", place):
+        raise ParameterError("a registry needs the path of a SQLite file, or a URL that starts with postgresql://")
+    return SQLite(place)

@@ -1,0 +1,34 @@
+"""Reading a query's rows from SQLite. It has no array type, so an array is a BLOB of float32 or a JSON text."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from basalt_compile.sql.columns import Column
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, bytes):
+        if len(value) % 4:
+            raise ValueError(f"a BLOB must hold float32 values, but this one has {len(value)} bytes")
+        return np.frombuffer(value, "<f4")
+    return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+
+
+@contextlib.contextmanager
+def open_cursor(connection: sqlite3.Connection, query: Any, params: Any) -> Iterator[tuple[Any, list[Column]]]:
+    """A cursor that steps through the query's rows, and its columns."""
+    cursor = connection.cursor()
+    cursor.row_factory = None
+    try:
+        cursor.execute(query, params)
+        yield cursor, [Column(name, decode=_decode) for name, *_ in cursor.description or ()]
+    finally:
+        with contextlib.suppress(sqlite3.ProgrammingError):  # an unfinished epoch may outlive its connection
+            cursor.close()
