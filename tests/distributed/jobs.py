@@ -1,0 +1,109 @@
+"""What the ranks run: `python jobs.py NAME`."""
+
+import sys
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_allclose, assert_array_equal
+
+import basalt_compile as bc
+from basalt_compile import distributed, nn, optim
+
+WORLD = MPI.COMM_WORLD
+RANK = WORLD.rank
+x, labels = bc.input("x", ("batch", 6)), bc.input("labels", ("batch",), "int64")
+
+
+def classifier(seed, *between):
+    bc.seed(seed)
+    net = nn.Sequential(*between, nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 3))
+    return net, bc.cross_entropy(net(x), labels)
+
+
+def batch(seed, rows=10):
+    rng = np.random.default_rng(seed)
+    return rng.standard_normal((rows, 6), "float32"), rng.integers(0, 3, rows)
+
+
+def weights(net):
+    return np.concatenate([parameter.numpy().ravel() for parameter in net.parameters()])
+
+
+def small_step():
+    net, loss = classifier(0)
+    return net, distributed.data_parallel([x, labels], loss, optimizer=optim.SGD(net.parameters(), 0.1, 0.9))
+
+
+def match():
+    for make in (lambda p: optim.SGD(p, 0.1, 0.9), lambda p: optim.AdamW(p, 0.01, max_grad_norm=0.1)):
+        (alone, whole_loss), (net, loss) = classifier(0), classifier(RANK)  # rank 0's weights must prevail
+        whole = bc.compile([x, labels], whole_loss, optimizer=make(alone.parameters()))
+        step = distributed.data_parallel([x, labels], loss, optimizer=make(net.parameters()))
+        for index, cut in enumerate([5, 5, 3, 9, 0, 10] * 4):
+            features, classes = batch(index)
+            own = slice(cut, None) if RANK else slice(cut)
+            assert_allclose(step(features[own], labels=classes[own]), whole(features, classes), rtol=0, atol=1e-5)
+            if index == 10:
+                step.optimizer.lr = whole.optimizer.lr = 0.02
+        assert_allclose(weights(net), weights(alone), rtol=0, atol=1e-5)
+        assert_array_equal(*WORLD.allgather(weights(net)))
+        if RANK == 0:
+            print("largest difference", np.abs(weights(net) - weights(alone)).max())
+
+
+def state():
+    norm = nn.BatchNorm1d(6)
+    net, loss = classifier(0, norm, nn.Dropout(0.5))
+    step = distributed.data_parallel([x, labels], loss, optimizer=optim.SGD(net.parameters(), 0.1))
+    features, classes = batch(0)
+    step(*((features[3:], classes[3:]) if RANK else (features[:3], classes[:3])))
+    assert_allclose(norm.running_mean.numpy(), 0.1 * features.mean(0), atol=1e-6)
+    assert_array_equal(*WORLD.allgather(norm.running_var.numpy()))
+    masks = WORLD.allgather(bc.compile([x], net[1](x), training=True)(np.ones((20, 6))))
+    assert not np.array_equal(*masks)
+
+
+def recover():
+    net, step = small_step()
+    (features, classes), before = batch(RANK), weights(net)
+    for bad in ((features[:, :5], classes), (features, classes + 3)):
+        with pytest.raises(ValueError if RANK else bc.GraphError, match=None if RANK else "rank 1 failed"):
+            step(*(bad if RANK else (features, classes)))
+    with pytest.raises(bc.GraphError, match="not finite"):
+        step(features * (np.nan if RANK else 1), classes)
+    with pytest.raises(bc.GraphError, match="any rows"):
+        step(features[:0], classes[:0])
+    assert_array_equal(weights(net), before)
+    assert step(features, classes) > step(features, classes)
+
+    other = bc.parameter(np.ones(6 if RANK else 1))
+    with pytest.raises(bc.GraphError, match="ranks 0 and 1 have different parameters"):
+        distributed.data_parallel([x], (x * other).mean(), optimizer=optim.SGD([other], 0.1))
+
+
+def fail_at_start():
+    if RANK:
+        raise RuntimeError("no data here")
+    small_step()
+
+
+def leave(how):
+    _, step = small_step()
+    for index in range(5):
+        if RANK and index == 2:
+            return how()
+        step(*batch(index))
+    return None
+
+
+JOBS = {
+    "succeeds": lambda: (match(), recover(), state()),
+    "fails_at_start": fail_at_start,
+    "raises": lambda: leave(lambda: 1 / 0),
+    "exits": lambda: leave(lambda: sys.exit(3)),
+    "has_fewer_batches": lambda: leave(lambda: None),
+}
+
+if __name__ == "__main__":
+    JOBS[sys.argv[1]]()
