@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived, node_o
 from basalt_compile.graph import validation, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size, Symbolic
-from basalt_compile.ops import leaves, views
+from basalt_compile.ops import effects, leaves, views
 
 
 def _listed(tensors: Any, what: str) -> list[Tensor]:
@@ -18,6 +19,21 @@ def _listed(tensors: Any, what: str) -> list[Tensor]:
     for item in items:
         node_of(item, what)
     return items
+
+
+def in_order(names: Sequence[str], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """The arguments of a call, one for each of these input names."""
+    rest, expected = names[len(positional) :], f"the inputs are {', '.join(map(repr, names)) or 'none'}"
+    if len(positional) > len(names):
+        raise ParameterError(f"{len(positional)} values were given, but {expected}")
+    for name in named:
+        if name not in rest:
+            raise ParameterError(
+                f"{name!r} was given twice" if name in names else f"there is no input {name!r}: {expected}"
+            )
+    if missing := [repr(name) for name in rest if name not in named]:
+        raise ParameterError(f"no value was given for {', '.join(missing)}: {expected}")
+    return [*positional, *(named[name] for name in rest)]
 
 
 class Graph:
@@ -57,6 +73,21 @@ class Graph:
             if node.op is leaves.PARAMETER
         ]
 
+    @functools.cached_property
+    def _named_variables(self) -> dict[str, StoredTensor]:
+        """The parameters and states under distinct names, for a module that holds this graph as a layer."""
+        named: dict[str, StoredTensor] = {}
+        for index, node in enumerate(filter(leaves.is_variable, walk.ordered(self._output_nodes))):
+            name = node.name or str(index)
+            while name in named:
+                name += f"_{index}"
+            named[name] = cast(StoredTensor, derived(node))
+        return named
+
+    def _switches(self) -> list[effects.Switch]:
+        nodes = walk.ordered(self._output_nodes)
+        return [node.attrs["switch"] for node in nodes if node.op is effects.BY_MODE and node.attrs["switch"]]
+
     def _packaged(self, results: Sequence[Any]) -> Any:
         """One result as itself, several as a tuple, and named ones as a dict."""
         if self._output_names is not None:
@@ -65,18 +96,7 @@ class Graph:
 
     def _in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """A call's arguments, one for each input."""
-        names = [str(tensor.name) for tensor in self._inputs]
-        rest, expected = names[len(positional) :], f"the inputs are {', '.join(map(repr, names)) or 'none'}"
-        if len(positional) > len(names):
-            raise ParameterError(f"{len(positional)} values were given, but {expected}")
-        for name in named:
-            if name not in rest:
-                raise ParameterError(
-                    f"{name!r} was given twice" if name in names else f"there is no input {name!r}: {expected}"
-                )
-        if missing := [repr(name) for name in rest if name not in named]:
-            raise ParameterError(f"no value was given for {', '.join(missing)}: {expected}")
-        return [*positional, *(named[name] for name in rest)]
+        return in_order([str(tensor.name) for tensor in self._inputs], positional, named)
 
     def _apply(self, *operands: Node) -> list[Node]:
         dims: dict[str, Size] = {}

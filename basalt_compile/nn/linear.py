@@ -13,6 +13,7 @@ from basalt_compile.frontend.tensor import StoredTensor, Tensor
 from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import context
 from basalt_compile.nn.module import Module
+from basalt_compile.nn.state_dicts import Entry
 
 
 def positive(value: Any, what: str) -> int:
@@ -41,3 +42,6 @@ class Linear(Module):
         """Apply the layer along the last axis."""
         y: Tensor = x @ self.weight
         return y if self.bias is None else y + self.bias
+
+    def _torch_entries(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        return entries | {"weight": Entry((self.weight,), transposed=True)}

@@ -2,25 +2,84 @@
 
 from __future__ import annotations
 
+import inspect
+import os
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from basalt_compile.errors import ParameterError
+from basalt_compile.frontend.graph import Graph
+from basalt_compile.frontend.modes import current_switch
 from basalt_compile.frontend.tensor import StoredTensor
+from basalt_compile.graph.dtypes import Array
+from basalt_compile.nn import state_dicts
+from basalt_compile.nn.state_dicts import Entry
 from basalt_compile.ops import leaves
+from basalt_compile.ops.effects import Switch
 
 
-def _members(name: str, value: Any) -> Iterator[tuple[str, Module | StoredTensor]]:
-    """The modules and variables in an attribute, which may be a list, a tuple or a dict of them."""
-    if isinstance(value, Module | StoredTensor):
+def _members(name: str, value: Any) -> Iterator[tuple[str, Member]]:
+    """The modules, graphs and variables in an attribute, which may be a list, a tuple or a dict of them."""
+    if isinstance(value, Member):
         yield name, value
     elif isinstance(value, list | tuple | Mapping):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _members(f"{name}.{key}", item)
 
 
+def _children(member: Member) -> list[tuple[str, Member]]:
+    if isinstance(member, Module):
+        return [pair for name, value in member._attributes().items() for pair in _members(name, value)]
+    return list(member._named_variables.items()) if isinstance(member, Graph) else []
+
+
+def _walk(members: list[tuple[str, Member]]) -> Iterator[tuple[str, Member]]:
+    """These members and all beneath them, each once, under its first dotted name."""
+    seen, stack = set(), members[::-1]
+    while stack:
+        path, member = stack.pop()
+        if id(member) not in seen:
+            seen.add(id(member))
+            yield path, member
+            stack.extend((f"{path}.{name}" if path else name, child) for name, child in reversed(_children(member)))
+
+
+def _entries(member: Member, torch: bool, ancestors: frozenset[int] = frozenset()) -> dict[str, Entry]:
+    """What a state dict holds. A shared variable is there under each of its names, as in PyTorch."""
+    entries, ancestors = {}, ancestors | {id(member)}
+    for name, child in _children(member):
+        if isinstance(child, StoredTensor):
+            entries[name] = Entry((child,))
+        elif id(child) not in ancestors:
+            entries |= {f"{name}.{rest}": entry for rest, entry in _entries(child, torch, ancestors).items()}
+    return member._torch_entries(entries) if torch and isinstance(member, Module) else entries
+
+
+def _outline(member: Member, ancestors: frozenset[int] = frozenset()) -> str:
+    if not isinstance(member, Module):
+        return repr(member)
+    if id(member) in ancestors:
+        return "..."
+    layers = [(name, child) for name, child in _children(member) if not isinstance(child, StoredTensor)]
+    lines = "".join(f"({name}): {_outline(child, ancestors | {id(member)})}\n" for name, child in layers)
+    inside = member._settings() + ("\n" + textwrap.indent(lines, "  ") if lines else "")
+    return f"{type(member).__name__}({inside})"
+
+
 class Module:
-    """A layer or a model. Attributes that hold parameters, states or other modules register themselves."""
+    """A layer or a model. Attributes that hold parameters, states, graphs or other modules register themselves."""
+
+    _switch: Switch
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Give the module its switch here, so that subclasses need not call `super().__init__()`."""
+        module = super().__new__(cls)
+        module._switch = Switch()
+        return module
+
+    def __init__(self) -> None:
+        pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Build the module's result from its inputs."""
@@ -28,40 +87,37 @@ class Module:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Apply the module."""
-        return self.forward(*args, **kwargs)
+        token = current_switch.set(self._switch)
+        try:
+            return self.forward(*args, **kwargs)
+        finally:
+            current_switch.reset(token)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        # Errors and generated C call a variable by its path from the outermost module that holds it.
-        for path, member in _members(name, value):
-            for full_name, tensor in member._variables(f"{path}.") if isinstance(member, Module) else [(path, member)]:
-                tensor._variable.name = full_name
+        self._adopt(name, value)
 
-    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Module | StoredTensor]]:
-        """Every module and variable beneath this one, each once, under its first name."""
-        seen = {id(self)}
-        stack: list[tuple[str, Module | StoredTensor]] = []
+    def _adopt(self, name: str, value: Any) -> None:
+        """Errors and generated C call a variable by its path from the outermost module that holds it."""
+        for path, member in _walk(list(_members(name, value))):
+            if isinstance(member, StoredTensor):
+                member._variable.name = path
 
-        def push(module: Module, prefix: str) -> None:
-            stack.extend(
-                reversed([pair for name, value in vars(module).items() for pair in _members(prefix + name, value)])
-            )
+    def _attributes(self) -> Mapping[str, Any]:
+        """Where the module's members are to be found, by name."""
+        return vars(self)
 
-        push(self, prefix)
-        while stack:
-            name, member = stack.pop()
-            if id(member) not in seen:
-                seen.add(id(member))
-                yield name, member
-                if isinstance(member, Module):
-                    push(member, f"{name}.")
-
-    def _variables(self, prefix: str = "") -> list[tuple[str, StoredTensor]]:
-        return [(name, member) for name, member in self._walk(prefix) if isinstance(member, StoredTensor)]
+    def _torch_entries(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """The entries of this module's state dict, changed to what its twin in PyTorch holds."""
+        return entries
 
     def named_parameters(self) -> list[tuple[str, StoredTensor]]:
         """Each parameter once, with its dotted name."""
-        return [(name, tensor) for name, tensor in self._variables() if tensor._node.op is leaves.PARAMETER]
+        return [
+            (name, member)
+            for name, member in _walk([("", self)])
+            if isinstance(member, StoredTensor) and member._node.op is leaves.PARAMETER
+        ]
 
     def parameters(self) -> list[StoredTensor]:
         """Each parameter once, frozen ones included."""
@@ -72,3 +128,44 @@ class Module:
         for tensor in self.parameters():
             tensor._variable.frozen = frozen
         return self
+
+    def eval(self) -> Self:
+        """Pin this module, and all beneath it, to inference behaviour in functions that are compiled from now on."""
+        return self.train(False)
+
+    def train(self, mode: bool = True) -> Self:
+        """Undo `eval()`: dropout and batch norm again follow the `training` argument of `compile`."""
+        for _, member in _walk([("", self)]):
+            if isinstance(member, Module):
+                member._switch.pinned = not mode
+            elif isinstance(member, Graph):
+                for switch in member._switches():
+                    switch.pinned = not mode
+        return self
+
+    def state_dict(self, layout: str = "basalt") -> dict[str, Array]:
+        """Copies of the parameters and states by name, as of one moment. The "torch" layout is PyTorch's."""
+        return state_dicts.read(_entries(self, state_dicts.is_torch(layout)))
+
+    def load_state_dict(self, weights: Mapping[str, Any] | str | os.PathLike[str], layout: str = "basalt") -> None:
+        """Take every value from a dict of arrays or a safetensors file; or, if any does not fit, none of them."""
+        state_dicts.write(_entries(self, state_dicts.is_torch(layout)), weights)
+
+    def _settings(self) -> str:
+        """The constructor's arguments that the module keeps as plain attributes, where they are not the defaults."""
+        shown = []
+        for name, argument in inspect.signature(type(self).__init__).parameters.items():
+            value = vars(self).get(name, argument.default)
+            if name == "bias" and value is None:
+                value = False
+            if isinstance(value, int | float | str | tuple) and not any(_members(name, value)):
+                same = isinstance(value, tuple) and all(item == argument.default for item in value)
+                if not same and value != argument.default:
+                    shown.append(f"{name}={value!r}")
+        return ", ".join(shown)
+
+    def __repr__(self) -> str:
+        return _outline(self)
+
+
+Member = Module | Graph | StoredTensor

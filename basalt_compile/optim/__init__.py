@@ -2,5 +2,6 @@
 
 from basalt_compile.optim.optimizer import Optimizer
 from basalt_compile.optim.rules import SGD, Adam, AdamW
+from basalt_compile.optim.schedulers import CosineAnnealingLR, StepLR
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "CosineAnnealingLR", "Optimizer", "StepLR"]
