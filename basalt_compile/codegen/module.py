@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from basalt_compile.codegen import contraction, describe, loop, spelling, standalone
+from basalt_compile.codegen import contraction, describe, forest, loop, spelling, standalone  # noqa: F401
 from basalt_compile.codegen.kernel import Plan, Site
 from basalt_compile.codegen.rendering import amalgamate, indented, render
 from basalt_compile.graph import sizes, validation

@@ -1,5 +1,6 @@
 """What all estimators share: scikit-learn's conventions, without needing it, and prediction through compiled graphs."""
 
+# ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 import contextlib
@@ -100,7 +101,9 @@ class Estimator:
         validation.check_column_names(table, getattr(self, "feature_names_in_", None))
         x = validation.as_features(table, name, allow_nan=self._takes_nan)
         if x.shape[1] != self.n_features_in_:
-            raise ShapeError(f"X has {x.shape[1]} features, but {name} is expecting {self.n_features_in_} features as input")
+            raise ShapeError(
+                f"X has {x.shape[1]} features, but {name} is expecting {self.n_features_in_} features as input"
+            )
         return x
 
     def _function(self, method: str) -> Function:
@@ -133,7 +136,9 @@ class Estimator:
 
     def __repr__(self) -> str:
         given = {name: repr(value) for name, value in self.get_params().items()}
-        changed = [f"{name}={given[name]}" for name, default in self._defaults().items() if given[name] != repr(default)]
+        changed = [
+            f"{name}={given[name]}" for name, default in self._defaults().items() if given[name] != repr(default)
+        ]
         return f"{type(self).__name__}({', '.join(changed)})"
 
 

@@ -1,5 +1,6 @@
 """Gaussian naive Bayes."""
 
+# ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 from dataclasses import dataclass

@@ -1,5 +1,6 @@
 """K-means by Lloyd's method, started by greedy k-means++."""
 
+# ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 import math
@@ -38,7 +39,8 @@ def _assign(x: Tensor, centers: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]
 
 def _spread_out(x: Array, clusters: int, random: np.random.Generator) -> Array:
     """Each centre is the best of a few rows, drawn in proportion to their squared distance from the earlier ones."""
-    chosen, nearest = [], np.full(len(x), np.inf)
+    chosen: list[int] = []
+    nearest = np.full(len(x), np.inf)
     for _ in range(clusters):
         total = nearest.sum()
         chances = nearest / total if 0 < total < np.inf else None

@@ -1,5 +1,6 @@
 """Linear models. Each minimises the same objective as scikit-learn's of the same name."""
 
+# ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 import math
@@ -115,7 +116,7 @@ class _LinearClassifier(Classifier):
         """
         row_weights = weights.mean(1)
         total = row_weights.sum()
-        penalty = 0 if self.C == math.inf else 1 / total / validation.at_least(self.C, "C", 0, strictly=True)
+        penalty = 0 if math.inf == self.C else 1 / total / validation.at_least(self.C, "C", 0, strictly=True)
         center = numerics.moments(x, row_weights)[0] * offset
         _, singular, axes = np.linalg.svd(numerics.compress(x, row_weights / total, center), full_matrices=False)
         kept = singular > (-1 if penalty else singular[0] * numerics.EPSILON * max(x.shape))
@@ -170,7 +171,9 @@ class LinearSVC(_LinearClassifier):
         with self._fitting(X) as x:
             targets, weights, by_class = self._problem(y, sample_weight, len(x))
             # As in LIBLINEAR, the intercept is penalised, and a class's weight counts only against the rest.
-            inputs = np.column_stack([x, np.ones(len(x))]) if validation.flag(self.fit_intercept, "fit_intercept") else x
+            inputs = (
+                np.column_stack([x, np.ones(len(x))]) if validation.flag(self.fit_intercept, "fit_intercept") else x
+            )
             weighted = weights[:, None] * np.where((targets > 0) | (targets.shape[1] == 1), by_class[:, None], 1)
             self._keep(self._minimize(_SQUARED_HINGE, inputs, targets, weighted, offset=False), x.shape[1])
         return self

@@ -1,5 +1,6 @@
 """Multilayer perceptrons, trained by a compiled Adam step."""
 
+# ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 import itertools
@@ -48,7 +49,9 @@ class _Perceptron(Estimator):
 
     def _layers(self, features: int, outputs: int, random: np.random.Generator) -> Layers:
         given = self.hidden_layer_sizes
-        hidden = [validation.count(size, "a hidden layer's size") for size in (given if np.iterable(given) else [given])]
+        hidden = [
+            validation.count(size, "a hidden layer's size") for size in (given if np.iterable(given) else [given])
+        ]
         return [
             (
                 leaves.parameter(random.uniform(-1, 1, shape) * math.sqrt(6 / sum(shape)), f"layer{index}.weight"),

@@ -1,5 +1,6 @@
 """Prediction from the nearest training rows, found by measuring the distance to them all."""
 
+# ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 import math

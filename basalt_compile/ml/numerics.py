@@ -102,7 +102,7 @@ def _direction(gradient: Array, history: collections.deque[tuple[Array, Array, f
 def minimize(
     objective: Callable[[Array], tuple[float, Array]], start: Array, tolerance: float, most_steps: int
 ) -> tuple[Array, int, bool]:
-    """Minimise a convex function, given with its gradient, by L-BFGS. Also gives the steps, and whether they sufficed."""
+    """The minimum of a convex function with a gradient, by L-BFGS; the steps taken; and whether they sufficed."""
     point, (value, gradient) = start, objective(start)
     history: collections.deque[tuple[Array, Array, float]] = collections.deque(maxlen=REMEMBERED_STEPS)
     for taken in range(1, most_steps + 1):

@@ -1,5 +1,6 @@
 """Principal component analysis."""
 
+# ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
@@ -33,7 +34,9 @@ class PCA(Transformer):
         if isinstance(self.n_components, float | np.floating) and 0 < self.n_components < 1:
             return min(int(np.searchsorted(np.cumsum(ratios), self.n_components, "right")) + 1, len(ratios))
         if (kept := validation.count(self.n_components, "n_components, unless it is a share below 1,")) > len(ratios):
-            raise ParameterError(f"n_components is {kept}, but X has n_samples = {shape[0]} and n_features = {shape[1]}")
+            raise ParameterError(
+                f"n_components is {kept}, but X has n_samples = {shape[0]} and n_features = {shape[1]}"
+            )
         return kept
 
     def fit(self, X: Any, y: Any = None) -> Self:

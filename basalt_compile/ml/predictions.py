@@ -85,7 +85,7 @@ def from_margins(scores: Tensor) -> Methods:
 
 def from_logits(scores: Tensor) -> Methods:
     """The same, where the scores are log-odds."""
-    if scores.shape[1] > 1:
+    if scores.shape[1] != 1:
         probabilities, logarithms = fn.softmax(scores, 1), fn.log_softmax(scores, 1)
     else:
         both = scores * np.array([-1.0, 1.0])

@@ -1,5 +1,6 @@
 """Trees and their ensembles. scikit-learn grows them; only their tables are kept, so predicting does not need it."""
 
+# ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass

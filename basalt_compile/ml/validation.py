@@ -188,7 +188,9 @@ def class_weights(class_weight: Any, classes: Array, codes: Array, weights: Arra
 def at_least(value: Any, name: str, lowest: float, *, strictly: bool = False) -> float:
     """An option that is a finite number."""
     if not isinstance(value, numbers.Real) or not lowest <= float(value) < math.inf or (strictly and value == lowest):
-        raise ParameterError(f"{name} must be a number {'above' if strictly else 'of at least'} {lowest}, not {value!r}")
+        raise ParameterError(
+            f"{name} must be a number {'above' if strictly else 'of at least'} {lowest}, not {value!r}"
+        )
     return float(value)
 
 
