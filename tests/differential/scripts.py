@@ -9,6 +9,8 @@ output(t1)                             # or gradients(t1), or update(a state, t1
 import numpy as np
 
 import basalt_compile as bc
+from basalt_compile import ops
+from basalt_compile.frontend.tensor import lift
 from basalt_compile.graph import sizes, walk
 
 LEAVES = ("feed", "constant", "parameter", "state")
@@ -36,7 +38,7 @@ class Build:
     def __init__(self, script="", *, prefix="", call=None):
         self.prefix, self.call = prefix, call
         self.sizes, self.leaves, self.outputs, self.updates = {}, [], [], {}
-        self.names = {"bc": bc, "np": np, "max": sizes.maximum}
+        self.names = {"bc": bc, "np": np, "ops": ops, "lift": lift, "max": sizes.maximum}
         self.names |= {name: getattr(self, name) for name in ("dimension", "output", "gradients", "update")}
         self.names |= {kind: lambda *args, kind=kind, **more: self.leaf(kind, *args, **more) for kind in LEAVES}
         self.run(script)
