@@ -12,9 +12,13 @@ from basalt_compile.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
 from basalt_compile.nn.pooling import AvgPool2d, Flatten, MaxPool2d
+from basalt_compile.nn.recurrent import GRU, LSTM, RNN
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AvgPool2d",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
