@@ -6,7 +6,7 @@
 #ifndef BASALT_TILE_H
 #define BASALT_TILE_H
 
-#include "basalt_base.h"
+#include "basalt_simd.h"
 
 #if defined(__GNUC__)
 #define FETCH_TO_READ(address) __builtin_prefetch((const void *)(address), 0, 3)
@@ -15,6 +15,23 @@
 #define FETCH_TO_READ(address) ((void)(address))
 #define FETCH_TO_WRITE(address) ((void)(address))
 #endif
+
+/* A tile fills the registers, and clang spills its sums if it is free to reorder or unroll the steps. */
+#if defined(__clang__)
+#define NOT_UNROLLED _Pragma("clang loop unroll(disable)")
+#else
+#define NOT_UNROLLED
+#endif
+
+INLINE vec tile_fma(vec a, vec b, vec sum)
+{
+#if defined(__clang__) && (SIMD_AVX512 || SIMD_AVX2)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return vec_fma(a, b, sum);
+#endif
+}
 
 /* The steps are `runs` runs of `length`. At step s of run n, i is left_start + n * left_run + s * left_step. */
 struct depth {

@@ -23,7 +23,7 @@ _VECTOR_FORMS = {
     "load": "vec_load(&%s)",
     "store": "vec_store(&%s, %s)",
     "add": "vec_add(%s, %s)",
-    "fma": "vec_fma(%s, %s, %s)",
+    "fma": "tile_fma(%s, %s, %s)",
 }
 
 
@@ -54,8 +54,8 @@ class Passes:
 def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -> Passes:
     """Cut the depth, as both operands walk it, so that a pass over one panel stays in cache."""
     axes = axes_between([*left.cuts(), *right.cuts(), left.count]) or (1,)
-    far = sizes.estimate(left.strides[-1]) >= FAR_STRIDE if left.strides else False
-    limit = min(target.panel_bytes // row_bytes, LONGEST_PASS // (2 if far else 1))
+    far = any(sizes.estimate(stride) >= FAR_STRIDE for layout in (left, right) for stride in layout.strides[-1:])
+    limit = min(target.panel_bytes // row_bytes, LONGEST_PASS) // (2 if far else 1)
     nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= limit
     blocked = len(axes) - 1 - nested
     length, block = axes[blocked], limit // sizes.estimate(axes[-1]) if nested else limit

@@ -7,7 +7,17 @@ from dataclasses import replace
 
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family
-from basalt_compile.passes import contractions, copies, effects, freezing, layouts, loops, reductions, simplify, winograd
+from basalt_compile.passes import (
+    contractions,
+    copies,
+    effects,
+    freezing,
+    layouts,
+    loops,
+    reductions,
+    simplify,
+    winograd,
+)
 from basalt_compile.passes.computation import Computation, Options
 
 Pass = Callable[[Computation, Options], Computation]

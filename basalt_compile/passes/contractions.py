@@ -17,7 +17,7 @@ from basalt_compile.targets import SCALAR_TILE
 
 LONG_DEPTH = 2048
 SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1 whatever its strides
-REUSE_TO_PACK = 160  # rows: with fewer, copying an operand costs more than reading it in place
+REUSE_TO_PACK = 2.5  # rows for each column of a panel: with fewer, a copy costs more than reading in place
 
 
 def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
@@ -83,7 +83,7 @@ def tile_contractions(computation: Computation, options: Options) -> Computation
         height, length = (sizes.estimate(sizes.product(part)) for part in (rows, depth))
         small = length * sizes.estimate(width) * b.dtype.itemsize <= SMALL_OPERAND_BYTES
         one_panel = sizes.estimate(width) <= tile.columns
-        packed = not loadable or not (small or one_panel or (height < REUSE_TO_PACK and not frozen(b)))
+        packed = not loadable or not (small or one_panel or (height < REUSE_TO_PACK * tile.columns and not frozen(b)))
         right = PACK.make(flat, width=tile.columns, **node.attrs) if packed else flat
         return TILED.make(a, right, columns=columns, tile=tile, packed=packed, **node.attrs)
 
