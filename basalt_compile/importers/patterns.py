@@ -1,13 +1,14 @@
-"""Layer norm and GELU, recognised in the pieces that exporters cut them into."""
+"""Layer norm, GELU and softmax, recognised in the pieces that exporters cut them into."""
 
 from __future__ import annotations
 
 import math
 
+from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node, Op
-from basalt_compile.ops import activations, leaves, normalization, reductions
-from basalt_compile.ops.arithmetic import add, divide, multiply, subtract
-from basalt_compile.ops.transcendental import erf, sqrt
+from basalt_compile.ops import activations, effects, leaves, normalization, reductions
+from basalt_compile.ops.arithmetic import add, divide, equal, multiply, subtract, where
+from basalt_compile.ops.transcendental import erf, exp, expm1, log, log1p, sqrt
 
 ROUNDING = {"float32": 2e-7, "float64": 1e-15}  # how far a stored √2 may be from the true one
 
@@ -72,9 +73,36 @@ def _layer_norm(node: Node) -> Node | None:
     return None
 
 
+def log_softmax(x: Node, axis: int) -> Node:
+    """The logarithm of the softmax. In float64 it keeps that of a probability too near 1 to be told from it."""
+    if x.dtype != dtypes.FLOAT64:
+        return activations.log_softmax(x, axis)
+    shifted = x - reductions.max(effects.stop_gradient(x), axis, keepdims=True)
+    peaks = equal(shifted, 0)
+    others = reductions.sum(where(peaks, expm1(shifted), exp(shifted)), axis, keepdims=True)
+    return shifted - log1p(others + (reductions.sum(peaks, axis, keepdims=True) - 1))
+
+
+def _softmax(node: Node) -> Node | None:
+    """exp(s) / sum(exp(s)) or s - log(sum(exp(s))), where s is x less its maximum along the same axis."""
+    left, right = node.inputs
+    total = right.inputs[0] if node.op is subtract and right.op is log else right
+    if total.op is not reductions.SUM or len(axes := total.attrs["axes"]) != 1 or total.inputs[0].op is not exp:
+        return None
+    powers = total.inputs[0]
+    (shifted,) = powers.inputs
+    if shifted.op is not subtract or (peak := shifted.inputs[1]).op is not reductions.MAX:
+        return None
+    if (peak.inputs[0], peak.attrs["axes"]) != (shifted.inputs[0], axes):
+        return None
+    if node.op is divide and left is powers:
+        return activations.softmax(peak.inputs[0], axes)
+    return log_softmax(peak.inputs[0], axes[0]) if left is shifted and right.op is log else None
+
+
 def recognised(node: Node) -> Node:
     """The native operation whose last step this node is, or else the node."""
-    if node.op not in (multiply, divide) or node.dtype.name not in ROUNDING:
+    if node.op not in (multiply, divide, subtract) or node.dtype.name not in ROUNDING:
         return node
-    native = _layer_norm(node) or _gelu(node)
+    native = _softmax(node) if node.op is subtract else _layer_norm(node) or _gelu(node) or _softmax(node)
     return native if native is not None and native.shape == node.shape else node

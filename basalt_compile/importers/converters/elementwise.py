@@ -12,7 +12,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.importers import tensors
 from basalt_compile.importers.registry import converter
 from basalt_compile.importers.scope import Call
-from basalt_compile.ops import activations, arithmetic, leaves, transcendental, views
+from basalt_compile.ops import activations, arithmetic, bits, leaves, transcendental, views
 from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.elementwise import cast, in_floats
 
@@ -128,6 +128,11 @@ def _cast(call: Call, x: Node) -> Node:
 @converter("CastLike")
 def _cast_like(call: Call, x: Node, like: Node) -> Node:
     return cast(x, like.dtype)
+
+
+@converter("BitCast")
+def _bit_cast(call: Call, x: Node) -> Node:
+    return bits.bitcast(x, tensors.dtype_of(call["to"]))
 
 
 @converter("Gelu")

@@ -9,11 +9,11 @@ from basalt_compile.graph.shapes import Shape
 from basalt_compile.importers import known
 from basalt_compile.importers.registry import converter
 from basalt_compile.importers.scope import Call
-from basalt_compile.ops import arithmetic, indexing, leaves, slicing, views
+from basalt_compile.ops import arithmetic, indexing, leaves, reductions, slicing, views
 from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.elementwise import cast
 
-COMBINERS = {"none": "set", "add": "add", "sub": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+COMBINERS = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def flattened(x: Node) -> Node:
@@ -46,9 +46,14 @@ def _gather_elements(call: Call, x: Node, indices: Node) -> Node:
 
 def _scattered(call: Call, rows: Node, positions: Node, updates: Node) -> Node:
     reduction = call.get("reduction", "none")
+    if reduction == "mean":  # of an element's old value and its updates
+        wide = cast(rows, dtypes.FLOAT64) if rows.dtype.kind == "f" else reductions.widened(rows)
+        total = indexing.scatter(wide, positions, updates, 0, "add")
+        count = indexing.scatter(views.ones_like(wide), positions, leaves.scalar(1, wide.dtype), 0, "add")
+        return cast(total / count if rows.dtype.kind == "f" else arithmetic.floor_divide(total, count), rows.dtype)
     if reduction not in COMBINERS:
         raise UnsupportedError(f"the reduction {reduction!r} is not supported")
-    return indexing.scatter(rows, positions, -updates if reduction == "sub" else updates, 0, COMBINERS[reduction])
+    return indexing.scatter(rows, positions, updates, 0, COMBINERS[reduction])
 
 
 @converter("ScatterElements", "Scatter")

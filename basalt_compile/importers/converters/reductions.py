@@ -9,6 +9,7 @@ from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers import known
 from basalt_compile.importers.converters.shapes import axes_of, listed
+from basalt_compile.importers.patterns import log_softmax
 from basalt_compile.importers.registry import converter
 from basalt_compile.importers.scope import Call
 from basalt_compile.ops import activations, arithmetic, assembly, effects, indexing, reductions, views
@@ -78,7 +79,7 @@ def _hardmax(x: Node, axis: int) -> Node:
 @converter("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(call: Call, x: Node) -> Node:
     """Before opset 13, these work on all axes from `axis` on."""
-    functions = {"Softmax": activations.softmax, "LogSoftmax": activations.log_softmax, "Hardmax": _hardmax}
+    functions = {"Softmax": activations.softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax}
     function, axis = functions[call.operator], shapes.as_axis(call["axis"], x.rank, call.operator)
     if x.count == 0:
         return x

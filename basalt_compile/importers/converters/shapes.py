@@ -181,13 +181,22 @@ def _pad(call: Call, x: Node, pads: Node | None = None, value: Node | None = Non
     chosen = axes_of(listed(call, "axes", axes), x, call)
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(amounts)}")
-    widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
-    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
-        first, last = (sizes.maximum(-width, 0) for width in (before, after))  # a negative pad crops
-        x = views.slice_axis(x, axis, first, x.shape[axis] - first - last)
-        widths[axis] = (before + first, after + last)
-    fill = value if value is not None and value.count != 0 else call.get("value", 0)
-    return slicing.pad(x, widths, call["mode"], constant_values=fill) if widths else x
+    pairs = dict(zip(chosen, zip(amounts, amounts[len(chosen) :], strict=False), strict=True))
+    widths = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
+    added = [(sizes.maximum(before, 0), sizes.maximum(after, 0)) for before, after in widths]
+
+    def cropped(x: Node) -> Node:
+        """What negative pads leave."""
+        for axis, ((before, after), (first, last)) in enumerate(zip(widths, added, strict=True)):
+            length = x.shape[axis] + before - first + after - last
+            if isinstance(length, int) and length < 0:
+                raise ShapeError(f"the pads {amounts} crop more than there is of axis {axis}")
+            x = views.slice_axis(x, axis, first - before, length)
+        return x
+
+    if call["mode"] != "constant" and widths:
+        return slicing.pad(cropped(x), added, call["mode"])
+    return cropped(assembly.pad_constant(x, added, value if value and value.count != 0 else call.get("value", 0)))
 
 
 @converter("Trilu")
