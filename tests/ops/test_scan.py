@@ -108,6 +108,15 @@ def test_values_and_gradients(case, rng):
     check(case, rng)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_the_reference_runs_loops(case, rng):
+    arrays = [rng.normal(size=shape) / 2 for shape in [(4, 3, 5), (3, 5), (5, 5)]]
+    graphs = (with_gradients(case, loop, [array.shape for array in arrays], "float64") for loop in (scan, unrolled))
+    results = (reference.evaluate(outputs, dict(zip(inputs, arrays, strict=True))) for inputs, outputs in graphs)
+    for got, wanted in zip(*results, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-9, strict=True)
+
+
 def test_in_vectors_with_every_optional_pass_skipped(rng):
     with program.using(skipped=frozenset(OPTIONAL)):
         check(tied_weights, rng, "float32", 1e-4)
