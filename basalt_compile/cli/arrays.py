@@ -1,0 +1,80 @@
+"""The arrays that a command feeds to a model: from files, or made up."""
+
+from __future__ import annotations
+
+import contextlib
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from basalt_compile.errors import GraphError, ParameterError
+from basalt_compile.exporting.answers import RECIPES
+from basalt_compile.frontend import feeds
+from basalt_compile.frontend.function import Function
+from basalt_compile.graph.dtypes import Array
+
+Files = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[INPUTS]...", help="FILE.npy in the inputs' order, NAME=FILE.npy, or FILE.npz by name."),
+]
+
+
+def _read(path: Path) -> Array | dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            content = np.load(file, allow_pickle=False)
+            return content if isinstance(content, np.ndarray) else dict(content)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+        raise ParameterError(f"{path} is not a whole .npy or .npz file of numbers: write it with numpy.save") from error
+
+
+def from_files(function: Function, texts: Sequence[str]) -> list[Array]:
+    """An array for each input, checked."""
+    nodes = function._computation.inputs
+    names = [str(node.name) for node in nodes]
+    positional: list[Array] = []
+    named: dict[str, Array] = {}
+    for text in texts:
+        # The longest name wins, since a name may itself hold "=".
+        name = max((name for name in names if text.startswith(f"{name}=")), key=len, default="")
+        if not name and "=" in text and not Path(text).exists():
+            raise ParameterError(f"there is no input {text.partition('=')[0]!r} and no file {text}: inputs are {names}")
+        content = _read(Path(text.removeprefix(f"{name}=") if name else text))
+        if name and isinstance(content, dict):
+            raise ParameterError(f"{text}: a name goes with an .npy file, since an .npz file names its own arrays")
+        for key, array in content.items() if isinstance(content, dict) else [(name, content)]:
+            if key in named:
+                raise ParameterError(f"{key!r} was given twice")
+            # numpy.savez calls the arrays that it is given by position arr_0, arr_1 and so on.
+            if not key or (key not in names and key == f"arr_{len(positional)}"):
+                positional.append(array)
+            else:
+                named[key] = array
+    return feeds.as_arrays(nodes, function.graph._in_order(positional, named))
+
+
+def listed(results: Any) -> list[Array]:
+    """The results of a call, whichever form they came in."""
+    if isinstance(results, dict):
+        return list(results.values())
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def made_up(function: Function, dims: Mapping[str, int], call: Callable[..., Any]) -> list[Array]:
+    """Inputs that `call` accepts, and if possible such that its results are finite."""
+    accepted = None
+    for recipe in RECIPES:
+        inputs = [recipe.array(node, dims, seed) for seed, node in enumerate(function._computation.inputs, 1)]
+        with contextlib.suppress(ValueError, GraphError):
+            if all(np.isfinite(output).all() for output in listed(call(*inputs))):
+                return inputs
+            accepted = inputs if accepted is None else accepted
+    if accepted is None:
+        raise ParameterError("the model refuses made-up inputs: give real ones, as .npy or .npz files")
+    return accepted

@@ -1,0 +1,35 @@
+"""`basalt export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from basalt_compile.cli import models
+from basalt_compile.codegen import spelling
+from basalt_compile.errors import ParameterError
+
+
+def export(
+    model: models.Model,
+    directory: Annotated[Path, typer.Argument(metavar="DIRECTORY", help="The folder to write into.")],
+    name: Annotated[str | None, typer.Option(help="The prefix of files and symbols; by default, the file's.")] = None,
+    target: models.Target = "portable",
+    threads: models.ExportThreads = 1,
+    dim: models.Dims = None,
+    max_dim: models.MaxDims = None,
+    method: models.Method = None,
+) -> None:
+    """Write a model as standalone C, with a self-test."""
+    function = models.load(model, dim, method)
+    maxima = models.maxima(function, max_dim)
+    if missing := [dimension for dimension in models.dimensions(function) if dimension not in maxima]:
+        raise ParameterError(
+            f"the dimension {missing[0]!r} needs a size: fix it with --dim {missing[0]}=SIZE, or keep it as an "
+            f"argument with --max-dim {missing[0]}=SIZE"
+        )
+    name = spelling.word(model.stem, "model") if name is None else name
+    function.export(directory, name=name, target=target, threads=threads, max_dims=maxima)
+    print(f"Wrote {name}_run to {directory / f'{name}.c'}; {directory / 'README.md'} says how to build it.")

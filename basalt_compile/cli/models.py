@@ -1,0 +1,130 @@
+"""The model that a command works on, and the options that describe it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from basalt_compile import importers, saving
+from basalt_compile.errors import ParameterError, ShapeError
+from basalt_compile.exporting import limits
+from basalt_compile.frontend.function import Function
+from basalt_compile.frontend.graph import Graph
+from basalt_compile.frontend.tensor import derived
+from basalt_compile.graph import validation, walk
+from basalt_compile.graph.node import Node
+from basalt_compile.graph.shapes import Requirement
+from basalt_compile.ops import leaves
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that Basalt saved, or an .onnx file.")]
+Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="Fix a named dimension.")]
+MaxDims = Annotated[
+    list[str] | None,
+    typer.Option("--max-dim", metavar="NAME=SIZE", help="The largest size of a dimension that stays an argument."),
+]
+Method = Annotated[str | None, typer.Option(help="What to take of a saved estimator; by default, predict.")]
+Target = Annotated[str, typer.Option(help="portable, avx2, avx512, neon or native.")]
+Threads = Annotated[int | None, typer.Option(help="How many threads; by default, one for each CPU.")]
+ExportThreads = Annotated[int, typer.Option(help="Above 1, the export's calls take a pool of threads.")]
+
+
+def is_onnx(path: Path) -> bool:
+    """Whether a model is to be imported."""
+    return path.suffix.lower() == ".onnx"
+
+
+def sizes_of(texts: Sequence[str] | None, option: str) -> dict[str, int]:
+    """The sizes in options of the form NAME=SIZE."""
+    found: dict[str, int] = {}
+    for text in texts or ():
+        name, _, size = text.rpartition("=")
+        if not name or not size.isdecimal():
+            raise typer.BadParameter(f"{option} takes NAME=SIZE, as in batch=64, not {text!r}")
+        if found.setdefault(name, int(size)) != int(size):
+            raise typer.BadParameter(f"{option} gives {name!r} two sizes")
+    return found
+
+
+def _check_known(given: Mapping[str, int], dimensions: Sequence[str], option: str) -> None:
+    if unknown := [name for name in given if name not in dimensions]:
+        raise ParameterError(f"{option} names {unknown[0]!r}, but the model's open dimensions are {list(dimensions)}")
+
+
+def _fixed(graph: Graph, others: Sequence[Node], dims: Mapping[str, int]) -> tuple[Graph, list[Node]]:
+    """A graph, and other values that depend on its inputs, with some dimensions fixed."""
+    _check_known(dims, validation.input_dimensions(graph._input_nodes), "--dim")
+    inputs = {x: leaves.placeholder(str(x.name), walk.resized(x.shape, dims), x.dtype) for x in graph._input_nodes}
+    roots = walk.substitute([*graph._output_nodes, *others], inputs, dims)
+    outputs = graph._packaged([derived(node) for node in roots[: len(graph.outputs)]])
+    return Graph([derived(node) for node in inputs.values()], outputs), roots[len(graph.outputs) :]
+
+
+def _recompiled(function: Function, dims: Mapping[str, int], threads: int | None, profile: bool) -> Function:
+    graph, values = _fixed(function.graph, list(function._updates.values()), dims)
+    trained = {node for node, _ in function._computation.updates} - set(function._updates)
+    for tensor in function.optimizer.parameters if function.optimizer else ():
+        tensor._variable.frozen = tensor._node not in trained
+    return Function(
+        graph,
+        optimizer=function.optimizer,
+        updates={derived(node): derived(value) for node, value in zip(function._updates, values, strict=True)},
+        training=function.training,
+        threads=function._threads if threads is None else threads,
+        profile=profile,
+    )
+
+
+def load(
+    path: Path, dim: Sequence[str] | None, method: str | None, threads: int | None = None, *, profile: bool = False
+) -> Function:
+    """A model, compiled."""
+    dims = sizes_of(dim, "--dim")
+    if not path.is_file():
+        raise ParameterError(f"{path} is not a file: give a model that Basalt saved, or an .onnx file")
+    model = importers.from_onnx(path, dims=dims) if is_onnx(path) else saving.load(path)
+    if not isinstance(model, Graph | Function):
+        model = model.to_graph(method=method or "predict")
+    elif method:
+        raise ParameterError(f"--method is for a saved estimator, but {path} is not one")
+    if isinstance(model, Function):
+        return _recompiled(model, dims, threads, profile) if dims or threads is not None or profile else model
+    return Function(_fixed(model, [], dims)[0] if dims and not is_onnx(path) else model, threads=threads, profile=profile)
+
+
+def dimensions(function: Function) -> tuple[str, ...]:
+    """The named dimensions that are still open."""
+    return validation.input_dimensions(function._computation.inputs)
+
+
+def requirements(function: Function) -> Sequence[Requirement]:
+    """What must hold of those dimensions."""
+    return function._executable.computation.requirements
+
+
+def maxima(function: Function, max_dim: Sequence[str] | None) -> dict[str, int]:
+    """The sizes that --max-dim gives."""
+    given = sizes_of(max_dim, "--max-dim")
+    _check_known(given, dimensions(function), "--max-dim")
+    return given
+
+
+def sizes_or_ones(function: Function, given: Mapping[str, int]) -> dict[str, int]:
+    """A size for each open dimension: the one given, or else 1."""
+    dims = {name: given.get(name, 1) for name in dimensions(function)}
+    if failed := limits.unmet(requirements(function), dims):
+        needed = f"{failed.left} {failed.relation} {failed.right}"
+        raise ShapeError(f"{failed.reason}: that needs {needed}, but {spelled(dims)}. Give sizes with --dim NAME=SIZE")
+    return dims
+
+
+def spelled(dims: Mapping[str, int]) -> str:
+    """Sizes, in words."""
+    return ", ".join(f"{name} = {size}" for name, size in dims.items())
+
+
+def output_names(function: Function) -> list[str]:
+    """What the outputs are called in files and tables."""
+    return list(function.graph._output_names or (f"output{index}" for index in range(len(function.graph.outputs))))
