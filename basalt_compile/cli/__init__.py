@@ -15,7 +15,9 @@ from basalt_compile.errors import BasaltError
 __all__ = ["main"]
 
 # Without markup, help is plain text, and brackets in it stay as they are.
-_app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+_app = typer.Typer(
+    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+)
 for _command in (
     exporting.export,
     running.run,

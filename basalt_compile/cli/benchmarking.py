@@ -57,7 +57,9 @@ def bench(
     flops = sum(sizes.evaluate(step.flops, dims) for step in function._executable.program.run.steps)
     print(f"median {_duration(median)}, fastest {_duration(fastest)}, p95 {_duration(slow)}")
     setting = models.spelled({**dims, "threads": function._executable.threads})
-    print(f"{1 / median:,.1f} calls/s and {flops / median / 1e9:,.2f} GFLOP/s, over {len(times):,} calls with {setting}")
+    print(
+        f"{1 / median:,.1f} calls/s and {flops / median / 1e9:,.2f} GFLOP/s, over {len(times):,} calls with {setting}"
+    )
     if profile:
         # Timing each kernel slows a call, so the figures above come from a function that does not.
         profiled = models.load(model, dim, method, threads, profile=True)

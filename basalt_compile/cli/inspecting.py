@@ -30,7 +30,9 @@ def inspect(
     (entry,) = planned.entries
 
     named = [("input", each.name, each.node) for each in entry.inputs]
-    named += [("output", *pair) for pair in zip(models.output_names(function), function._computation.outputs, strict=True)]
+    named += [
+        ("output", *pair) for pair in zip(models.output_names(function), function._computation.outputs, strict=True)
+    ]
     tables.show([(role, name, f"{node.dtype}{list(node.shape)}") for role, name, node in named])
     print(f"\nFor the {planned.module.target.name} target{', with ' * bool(dims)}{models.spelled(dims)}:\n")
     steps = [(sizes.evaluate(s.flops, dims), sizes.evaluate(s.bytes, dims), s.title) for s in entry.routine.steps]

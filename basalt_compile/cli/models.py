@@ -91,7 +91,9 @@ def load(
         raise ParameterError(f"--method is for a saved estimator, but {path} is not one")
     if isinstance(model, Function):
         return _recompiled(model, dims, threads, profile) if dims or threads is not None or profile else model
-    return Function(_fixed(model, [], dims)[0] if dims and not is_onnx(path) else model, threads=threads, profile=profile)
+    return Function(
+        _fixed(model, [], dims)[0] if dims and not is_onnx(path) else model, threads=threads, profile=profile
+    )
 
 
 def dimensions(function: Function) -> tuple[str, ...]:

@@ -98,7 +98,9 @@ def verify(
     if not 0 <= tolerance < math.inf:
         raise typer.BadParameter(f"--tolerance must be finite and not negative, not {tolerance}")
     if target != "native" and not all(f"#define {name} " in toolchain().macros for name in target_named(target).macros):
-        raise ParameterError(f"this CPU cannot run the {target} target: export it, and run its self-test on one that can")
+        raise ParameterError(
+            f"this CPU cannot run the {target} target: export it, and run its self-test on one that can"
+        )
     function = models.load(model, dim, method)
     maxima, given = models.maxima(function, max_dim), arrays.from_files(function, inputs) if inputs else None
     if given is None:
@@ -120,7 +122,9 @@ def verify(
             raise BasaltError.from_status(getattr(error, "status", -1), f"the export refused: {error}") from error
 
     peer = "ONNX Runtime" if models.is_onnx(model) else "the NumPy reference"
-    known = [_by_onnx_runtime(model, function, given)] if models.is_onnx(model) else _by_reference(function, given, calls)
+    known = (
+        [_by_onnx_runtime(model, function, given)] if models.is_onnx(model) else _by_reference(function, given, calls)
+    )
     worst = {
         name: max(difference(ours[index], theirs[index]) for ours, theirs in zip(found, known, strict=False))
         for index, name in enumerate(models.output_names(function))

@@ -1,0 +1,130 @@
+"""One export with every family of kernels, under each compiler and on each CPU."""
+
+import platform
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import basalt_compile as bc
+from basalt_compile.native.toolchain import toolchain
+from basalt_compile.targets import TARGETS
+from tests.exporting import models
+from tests.exporting.building import STRICT, attempt, build, self_test, succeed
+from tests.support import needs_program, unavailable
+
+BOARD = Path(__file__).parent / "cortex_m4"
+CORTEX_M4 = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
+
+
+def exported(folder, **options):
+    return bc.export(models.every_kernel(), folder, name="zoo", max_dims={"batch": 9}, **options)
+
+
+@pytest.fixture(scope="module")
+def portable(tmp_path_factory):
+    bc.seed(0)
+    return exported(tmp_path_factory.mktemp("portable"))
+
+
+@pytest.fixture
+def folder(portable, tmp_path):
+    return shutil.copytree(portable, tmp_path / "zoo")
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_strict_c99_that_needs_only_libm_and_has_no_writable_global(folder, compiler):
+    succeed(needs_program(compiler), "-O2", *STRICT, "-fno-stack-protector", "-c", "zoo.c", cwd=folder)
+    symbols = [line.split()[-2:] for line in succeed(needs_program("nm"), "zoo.o", cwd=folder).splitlines()]
+    maths = succeed(compiler, "-E", "-include", "math.h", "-x", "c", "-D_GNU_SOURCE", "-", cwd=folder)
+    allowed = {"memcpy", "memmove", "memset", "memcmp", "bcmp", *re.findall(r"(\w+) *\(", maths)}
+    assert {name for kind, name in symbols if kind == "U"} <= allowed
+    assert {kind for kind, _ in symbols} <= set("UTtRr")
+    public = {"predict", "train", "weights", "check_weights", "state_init", "set_learning_rate"}
+    assert {name for kind, name in symbols if kind in "TR"} == {f"zoo_{name}" for name in public}
+
+    succeed(compiler, "-O2", *STRICT, "zoo.o", "zoo_test.c", "-lm", cwd=folder)
+    printed = succeed(folder / "a.out", cwd=folder)
+    assert len(set(re.findall(r"loss (\S+)", printed))) == 4
+    assert printed.endswith("zoo: passed\n")
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_sanitizers_find_nothing(folder, compiler):
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    self_test(folder, "-O0", *STRICT, *flags, compiler=needs_program(compiler))
+
+
+def test_c99_without_gnu_vectors(folder):
+    self_test(folder, "-O0", *STRICT, "-DBASALT_PLAIN_C")
+
+
+def test_aarch64_with_neon(tmp_path):
+    compiler, emulator = needs_program("aarch64-linux-gnu-gcc"), needs_program("qemu-aarch64")
+    folder = exported(tmp_path, target="neon", threads=2)
+    self_test(folder, "-O2", *STRICT, "-static", "-pthread", compiler=compiler, emulator=[emulator])
+    assert re.search(r"fmla\s+v\d+\.4s", succeed("aarch64-linux-gnu-objdump", "-d", "self_test", cwd=folder))
+
+
+def on_cortex_m4(folder):
+    compiler, emulator = needs_program("arm-none-eabi-gcc"), needs_program("qemu-system-arm")
+    board = [*CORTEX_M4, "--specs=rdimon.specs", "-T", BOARD / "board.ld", BOARD / "start.c"]
+    program = build(folder, "-O2", *STRICT, *board, compiler=compiler)
+    options = ["-M", "mps2-an386", "-nodefaults", "-display", "none", "-semihosting"]
+    return attempt(emulator, *options, "-kernel", program, cwd=folder)
+
+
+def test_inference_and_training_on_a_bare_cortex_m4(folder):
+    done = on_cortex_m4(folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "step 4, loss" in done.stdout + done.stderr
+    assert "zoo: passed" in done.stdout + done.stderr
+    address, kind = re.search(r"(\w+) (\w) zoo_weights", succeed("arm-none-eabi-nm", "self_test", cwd=folder)).groups()
+    assert int(address, 16) < 0x20000000, f"the weights are in RAM, as a symbol of kind {kind}"
+
+
+def test_mingw(folder):
+    program = build(folder, "-O1", *STRICT, compiler=needs_program("x86_64-w64-mingw32-gcc"), program="zoo.exe")
+    assert program.read_bytes().startswith(b"MZ")
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
+def test_a_simd_target_needs_its_flags(tmp_path, target):
+    if platform.machine() != "x86_64":
+        unavailable("needs an x86-64 compiler")
+    predict, train, _ = models.classifier()
+    folder = bc.export({"predict": predict, "train": train}, tmp_path, name="net", target=target, max_dims={"batch": 8})
+    done = attempt("cc", "-E", "net.c", cwd=folder)
+    assert done.returncode
+    assert f"net is for the {target} target" in done.stderr
+    if target != "neon":
+        program = build(folder, "-O2", *STRICT, *TARGETS[target].flags)
+        if all(f"#define {macro} " in toolchain().macros for macro in TARGETS[target].macros):
+            assert succeed(program, cwd=folder).endswith("net: passed\n")
+
+
+def test_fast_maths_is_refused(folder):
+    assert "fast maths" in attempt("cc", "-ffast-math", "-E", "zoo.c", cwd=folder).stderr
+
+
+def test_cmake_builds_the_library_and_links_it_into_cpp(tmp_path):
+    cmake = needs_program("cmake")
+    needs_program("c++")
+    predict, _, _ = models.classifier()
+    folder = predict.export(tmp_path / "a folder", name="m", target="native", threads=2, max_dims={"batch": 2})
+    (tmp_path / "main.cpp").write_text(
+        '#include "m.h"\n'
+        "alignas(M_ALIGNMENT) static char workspace[M_WORKSPACE_BYTES];\n"
+        "int main() { float x[6] = {}, y[3]; return m_run(nullptr, m_weights, nullptr, workspace, 1, x, y); }\n"
+    )
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.13)\nproject(user CXX)\n"
+        'add_subdirectory("a folder" m)\nadd_executable(user main.cpp)\ntarget_link_libraries(user m)\n'
+    )
+    for project in (tmp_path, folder):
+        succeed(cmake, "-S", ".", "-B", "build", cwd=project)
+        succeed(cmake, "--build", "build", cwd=project)
+    succeed(tmp_path / "build" / "user", cwd=tmp_path)
+    assert "100% tests passed" in succeed("ctest", cwd=folder / "build")
+    assert (folder / "build" / "libm.so").exists()
