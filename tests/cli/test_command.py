@@ -54,7 +54,9 @@ def test_export(basalt, tmp_path):
     basalt("export", "two.basalt", "fixed", "--dim", "batch=6", "--name", "pair", "--threads", "2", "--target", "avx2")
     header = (tmp_path / "fixed" / "pair.h").read_text()
     assert "avx2 target" in header
-    assert "int pair_run(pair_pool *pool, const void *weights, void *state, void *workspace, const float *in_x" in header
+    assert (
+        "int pair_run(pair_pool *pool, const void *weights, void *state, void *workspace, const float *in_x" in header
+    )
 
 
 def test_inspect_gives_the_figures_of_the_export(basalt, tmp_path):
