@@ -80,6 +80,13 @@ class Extent:
     workspace_bytes: int
     handle: Any
 
+    def new_outputs(self) -> list[Array]:
+        """Arrays for a call to fill."""
+        try:
+            return [np.empty(shape, dtype) for shape, dtype in self.outputs]
+        except MemoryError as error:
+            raise OutOfMemoryError(f"the machine has no memory for the outputs ({error}): use smaller inputs") from None
+
 
 class Executable:
     """A program, built and bound to the memory of its variables. Any number of threads may call it."""
@@ -94,13 +101,14 @@ class Executable:
         self.entry = cache.build(program.source, lambda: program.module.units(usable_cpus()))
         self._library = Library(self.entry)
         self.variables: dict[Node, Variable] = {
-            node: Variable(self.context, node.shape, node.dtype, node.name)
+            node: Variable(self.context, walk.resized(node.shape, {}), node.dtype, node.name)
             if node.op is PREPARED
-            else node.attrs["variable"]  # type: ignore[arg-type]
+            else node.attrs["variable"]
             for node in stored
             if node.op is not leaves.CONSTANT
         }
         self._binding = self._bind(stored)
+        self._varying = validation.varying_tensors(self.computation.roots)
         self.invoke = runtime().basalt_call
 
     def _bind(self, stored: Sequence[Node]) -> Any:
@@ -128,6 +136,7 @@ class Executable:
             if excess < 0 or (excess and requirement.relation == "=="):
                 needed = f"{requirement.left} {requirement.relation} {requirement.right}"
                 raise ShapeError(f"{requirement.reason}: that needs {needed}, but {given}")
+        validation.check_bytes(self._varying, dims)
         outputs = [
             (tuple(sizes.evaluate(size, dims) for size in node.shape), node.dtype) for node in self.computation.outputs
         ]
@@ -150,7 +159,7 @@ class Executable:
 
     def call(self, extent: Extent, inputs: Sequence[Array]) -> list[Array]:
         """The outputs for inputs that are contiguous, aligned, and of exactly the right shapes and dtypes."""
-        outputs = [np.empty(shape, dtype) for shape, dtype in extent.outputs]
+        outputs = extent.new_outputs()
         if status := self.invoke(extent.handle, [ffi.from_buffer(array) for array in (*inputs, *outputs)]):
             raise self.error(status, extent)
         return outputs

@@ -22,10 +22,10 @@ from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.dtypes import Array
-from basalt_compile.graph.node import Node
+from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.native.variable import read_all, write_all
-from basalt_compile.ops import assembly, effects, leaves, slicing, views
+from basalt_compile.ops import assembly, effects, leaves, reductions, slicing, views
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.passes.computation import Computation
 from basalt_compile.passes.effects import choose_mode, collect_effects
@@ -39,6 +39,16 @@ def _rows(inputs: Sequence[Node]) -> Size:
     if not leading:
         raise ParameterError("data_parallel needs an input whose first axis is the rows of the batch")
     return next((size for size in leading if not isinstance(size, int)), leading[0])
+
+
+def _refuse_a_sum(loss: Node, rows: Size) -> None:
+    """Averaging the ranks' sums would quietly shrink the gradient. Only a plain sum can be told from the graph."""
+    while loss.op.family in (Family.VIEW, Family.EFFECT):
+        loss = loss.inputs[0]
+    if loss.op is reductions.SUM and not isinstance(rows, int) and rows in loss.inputs[0].shape:
+        divides = any(node.op is leaves.SIZE for node in walk.ordered([loss]))
+        if not divides:
+            raise ParameterError("data_parallel needs a loss that is a mean over the rows, but this one is their sum")
 
 
 def _without_statistics(inputs: tuple[Node, ...], loss: Node) -> tuple[Node, dict[Node, Node]]:
@@ -65,6 +75,7 @@ class DataParallel:
         self.graph, self.optimizer, self.training = graph, optimizer, True
         self._inputs = inputs = graph._input_nodes
         loss, statistics = _without_statistics(inputs, choose_mode(graph._output_nodes, True)[0])
+        _refuse_a_sum(loss, _rows(inputs))
         gradients = program.trainable_gradients(loss, [parameter._node for parameter in optimizer.parameters])
         means = [*gradients.values(), *statistics.values(), loss]
         dtype = dtypes.computing(dtypes.promote(*(mean.dtype for mean in means)))

@@ -13,6 +13,7 @@ import numpy as np
 
 from basalt_compile import program
 from basalt_compile.errors import ErrorCode, ParameterError
+from basalt_compile.exporting import bundle, folder, state
 from basalt_compile.frontend import feeds
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.tensor import StoredTensor, Tensor, lift, node_of
@@ -21,6 +22,7 @@ from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
 from basalt_compile.native import cache
 from basalt_compile.native.context import check_threads, common_context
+from basalt_compile.native.variable import write_all
 from basalt_compile.observe import report
 from basalt_compile.observe.profile import Profile
 from basalt_compile.observe.recorder import Recorder
@@ -167,14 +169,18 @@ class Function:
         try:
             for a in arrays:
                 key += type(a), a.shape, a.dtype, a.flags.num
-            handle, invoke, single, extent = route = self._routes[key]
-        except (KeyError, AttributeError, TypeError):
+            route = self._routes.get(key)
+        except (AttributeError, TypeError):
+            route = None
+        if route is None or named:
             return self._call_with_checks(arrays, named)
-        if named:
-            return self._call_with_checks(arrays, named)
+        handle, invoke, single, extent = route
         if single is None:
-            return self.graph._packaged(self._run(route, arrays, [_empty(*output) for output in extent.outputs]))
-        result, addresses = _empty(*single), []
+            return self.graph._packaged(self._run(route, arrays, extent.new_outputs()))
+        try:
+            result, addresses = _empty(*single), []
+        except MemoryError:
+            return self._call_with_checks(arrays, named)  # which says what could not be allocated
         for a in arrays:
             addresses.append(_address(a))
         addresses.append(_address(result))
@@ -204,7 +210,7 @@ class Function:
         inputs = feeds.as_arrays(nodes, self.graph._in_order(positional, named))
         route = self._route_for(inputs)
         if out is None:
-            return self.graph._packaged(self._run(route, inputs, [_empty(*output) for output in route.extent.outputs]))
+            return self.graph._packaged(self._run(route, inputs, route.extent.new_outputs()))
         if isinstance(out, Mapping):
             out = [out.get(name) for name in self.graph._output_names or ()]
         given = list(out) if isinstance(out, list | tuple) else [out]
@@ -242,15 +248,20 @@ class Function:
         max_dims: Mapping[str, int] | None = None,
     ) -> Path:
         """Write this function as standalone C, under the name `NAME_run`; see `basalt_compile.export`."""
-        from basalt_compile.frontend import exporting
+        folder.write(bundle.plan([self._as_source("run")], name, target, threads, max_dims), Path(directory))
+        return Path(directory)
 
-        return exporting.export({"run": self}, directory, name=name, target=target, threads=threads, max_dims=max_dims)
+    def _as_source(self, name: str) -> bundle.Source:
+        return bundle.Source(name, self._computation, self.graph._output_names, self.optimizer is not None)
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
-        """Take over the state that an export of this function has written to a file."""
-        from basalt_compile.frontend import exporting
-
-        exporting.load_state(self, path)
+        """Take over the state that an export of this function has written. Either all variables change, or none."""
+        try:
+            data = Path(path).read_bytes()
+        except OSError as error:
+            raise ParameterError(f"cannot read the state {path}: {error.strerror}") from error
+        values = state.read(self._computation, data, str(path))
+        write_all({node.attrs["variable"]: value for node, value in values.items()})
 
     def __reduce__(self) -> Any:
         return importlib.import_module("basalt_compile.saving").pickled(self)  # a layer above this one

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from basalt_compile.observe.profile import EVENT, KernelProfile, Profile
 from basalt_compile.program import Executable, Extent
 
 TIMED_CALLS, TRACED_CALLS = 256, 16  # how many of the latest calls a profile covers, and how many its trace shows
+TRACED_TASKS = 200_000  # a long recurrence has so many that its trace shows fewer calls
 
 
 def kernel_name(step: Step) -> str:
@@ -53,16 +54,17 @@ class Recorder:
     def __init__(self, executable: Executable) -> None:
         self._steps, self._threads = executable.program.run.steps, executable.threads
         self._names = [kernel_name(step) for step in self._steps]
+        self._elements = [step.runs * step.group.count for step in self._steps]
         self._phases = np.array([step.phase for step in self._steps], np.int64)
         self._calls: deque[_Call] = deque(maxlen=TIMED_CALLS)
         self._traces: deque[Array] = deque(maxlen=TRACED_CALLS)
         self._lock = threading.Lock()
 
-    def invoker(self, extent: Extent) -> Any:
+    def invoker(self, extent: Extent) -> Callable[[Any, Sequence[Any]], int]:
         """What takes the place of the runtime's `basalt_call` for one set of dimensions."""
         counts = [
-            [sizes.evaluate(size, extent.dims) for size in (step.tasks, step.flops, step.bytes, step.group.count)]
-            for step in self._steps
+            [sizes.evaluate(size, extent.dims) for size in (step.tasks, step.flops, step.bytes, elements)]
+            for step, elements in zip(self._steps, self._elements, strict=True)
         ]
         table = np.array(counts, np.int64).reshape(-1, 4)
         tasks, work, dims = int(table[:, 0].sum()), table[:, 1:], tuple(extent.dims.items())
@@ -80,6 +82,8 @@ class Recorder:
         with self._lock:
             self._calls.append(call)
             self._traces.append(events)
+            while len(self._traces) > 1 and sum(map(len, self._traces)) > TRACED_TASKS:
+                self._traces.popleft()
         for name, nanos, (_, moved, elements) in zip(
             self._names, call.nanoseconds.tolist(), call.work.tolist(), strict=True
         ):

@@ -25,7 +25,7 @@ def page(
     facts = {
         "operations": sum(len(step.group.members) for step in routine.steps),
         "kernels": len(routine.steps),
-        "phases": len(routine.schedule.phases),
+        "phases": len({step.phase for step in routine.steps}),
         **{name: decimal(size) for name, size in held_bytes.items()},
         "workspace": workspace,
         "target": program.module.target.name,

@@ -1,5 +1,6 @@
 """What the ranks run: `python jobs.py NAME`."""
 
+import io
 import sys
 
 import numpy as np
@@ -15,9 +16,9 @@ RANK = WORLD.rank
 x, labels = bc.input("x", ("batch", 6)), bc.input("labels", ("batch",), "int64")
 
 
-def classifier(seed, *between):
+def classifier(seed):
     bc.seed(seed)
-    net = nn.Sequential(*between, nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 3))
+    net = nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 3))
     return net, bc.cross_entropy(net(x), labels)
 
 
@@ -54,13 +55,15 @@ def match():
 
 def state():
     norm = nn.BatchNorm1d(6)
-    net, loss = classifier(0, norm, nn.Dropout(0.5))
+    bc.seed(0)
+    dropped, head = bc.dropout(norm(x), 0.5), nn.Linear(6, 3)
+    net, loss = nn.Sequential(norm, head), bc.cross_entropy(head(dropped), labels)
     step = distributed.data_parallel([x, labels], loss, optimizer=optim.SGD(net.parameters(), 0.1))
     features, classes = batch(0)
     step(*((features[3:], classes[3:]) if RANK else (features[:3], classes[:3])))
     assert_allclose(norm.running_mean.numpy(), 0.1 * features.mean(0), atol=1e-6)
     assert_array_equal(*WORLD.allgather(norm.running_var.numpy()))
-    masks = WORLD.allgather(bc.compile([x], net[1](x), training=True)(np.ones((20, 6))))
+    masks = WORLD.allgather(bc.compile([x], dropped == 0, training=True)(features))
     assert not np.array_equal(*masks)
 
 
@@ -77,9 +80,24 @@ def recover():
     assert_array_equal(weights(net), before)
     assert step(features, classes) > step(features, classes)
 
+    summed = bc.cross_entropy(net(x), labels, reduction="sum")
+    with pytest.raises(bc.ParameterError, match="their sum"):
+        distributed.data_parallel([x, labels], summed, optimizer=step.optimizer)
     other = bc.parameter(np.ones(6 if RANK else 1))
     with pytest.raises(bc.GraphError, match="ranks 0 and 1 have different parameters"):
         distributed.data_parallel([x], (x * other).mean(), optimizer=optim.SGD([other], 0.1))
+
+
+def fit_and_resume():
+    net, step = small_step()
+    bc.fit(step, batch(RANK, rows=7 + RANK), epochs=2, batch_size=4)
+    saved = io.BytesIO()
+    bc.save(saved, bc.compile(step.graph, optimizer=step.optimizer))
+    loaded = bc.load(io.BytesIO(saved.getvalue()))
+    resumed = distributed.data_parallel(loaded.graph.inputs, loaded.graph.outputs[0], optimizer=loaded.optimizer)
+    for index in range(3):
+        assert resumed(*batch(index + RANK)) == step(*batch(index + RANK))
+    assert_array_equal(*WORLD.allgather(weights(net)))
 
 
 def fail_at_start():
@@ -98,7 +116,7 @@ def leave(how):
 
 
 JOBS = {
-    "succeeds": lambda: (match(), recover(), state()),
+    "succeeds": lambda: (match(), recover(), state(), fit_and_resume()),
     "fails_at_start": fail_at_start,
     "raises": lambda: leave(lambda: 1 / 0),
     "exits": lambda: leave(lambda: sys.exit(3)),

@@ -117,3 +117,14 @@ def test_a_function_without_kernels(tmp_path):
     function(np.zeros(0))
     assert function.profile().seconds == 0
     assert "x → same" in Page(function.report(tmp_path / "report.html")).text
+
+
+def test_kernels_in_a_loop_count_every_turn(tmp_path):
+    x = bc.input("x", (4, "time", 8))
+    function = bc.compile([x], bc.nn.RNN(8, 16)(x)[0], profile=True)
+    function(np.ones((4, 50, 8)))
+    kernels = function.profile().kernels
+    assert sum(kernel.flops for kernel in kernels if "matmul" in kernel.name) == 2 * 4 * 50 * (8 + 16) * 16
+    page = Page(function.report(tmp_path / "report.html"))
+    assert "(in a loop, × time)" in page.text
+    assert sum(tag == "path" for tag, _ in page.tags) > len(kernels) - 1
