@@ -131,8 +131,8 @@ INLINE vec normal_tail(vec size)
     q = horner(horner(horner(q, t, -0.00032686908f), t, 0.0072884737f), t, -0.052633975f);
     q = horner(horner(horner(q, t, -0.4591689f), t, -1.1511092f), t, -1);
     const vec n = vec_plus(vec_plus(q, ROUNDER), -ROUNDER), r = vec_subtract(q, n);
-    vec p = horner(horner(vec_splat(1.5328212e-4f), r, 1.3390073e-3f), r, 9.6184966e-3f); /* 2^r, |r| <= 1/2 */
-    p = horner(horner(horner(horner(p, r, 5.5503625e-2f), r, 0.24022648f), r, 0.69314718f), r, 1);
+    vec p = horner(horner(vec_splat(1.5326471e-4f), r, 1.3390806e-3f), r, 9.618506e-3f); /* 2^r, |r| <= 1/2 */
+    p = horner(horner(horner(horner(p, r, 0.0555036f), r, 0.24022648f), r, 0.6931472f), r, 1);
     return vec_select(vec_less(vec_splat(6), size), vec_splat(0), vec_scale(p, n));
 }
 

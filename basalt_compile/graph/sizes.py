@@ -159,7 +159,7 @@ def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
 
 
 def floor_divide(dividend: Size, divisor: Size) -> Size:
-    """floor(dividend / divisor), and 0 where the divisor is 0."""
+    """floor(dividend / divisor), and 0 where the divisor is 0; but a factor cancels, so 6n // n is 6 for every n."""
     if divisor == 0:
         return 0
     if isinstance(dividend, int) and isinstance(divisor, int):

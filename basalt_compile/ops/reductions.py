@@ -134,8 +134,10 @@ def var(x: Node, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) ->
     """The variance over some axes, taken about the mean so that a large mean costs no precision."""
 
     def variance(x: Node) -> Node:
-        centred = x - mean(x, axis, keepdims=True)
-        return sum(centred * centred, axis, keepdims=keepdims) / sizes.maximum(_count(x, axis, "var") - ddof, 0)
+        count, centred = _count(x, axis, "var"), x - mean(x, axis, keepdims=True)
+        rest = stop_gradient(sum(centred, axis, keepdims=keepdims))  # 0, but for the rounding of the mean
+        squares = sum(centred * centred, axis, keepdims=keepdims) - rest * (rest / count)
+        return where(squares < 0, 0, squares) / sizes.maximum(count - ddof, 0)
 
     return in_floats(x, variance)
 

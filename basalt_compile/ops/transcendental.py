@@ -18,7 +18,8 @@ LIBM_COST = 160  # a call for each lane
 
 def _power_reference(base: Array, exponent: Array) -> Any:
     if base.dtype.kind != "i":
-        return np.power(base, exponent)
+        # With a lone exponent of 0.5, NumPy would take a square root, which differs at -0 and -inf.
+        return np.power(base, np.broadcast_to(exponent, np.broadcast(base, exponent).shape).copy())
     # NumPy refuses negative exponents: here the result is truncated, which leaves 0 unless the base is ±1.
     result = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, result)
