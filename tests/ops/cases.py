@@ -77,14 +77,22 @@ VECTOR_CASES = [
         ]
     ),
     *cases("bc.relu(a @ b + c); a.T @ (a @ b); (a @ b) @ b.T", NAMED, (19, 21), (21,), kind="constant"),
-    *cases("a @ b.swapaxes(1, 2); bc.einsum('bij,bkj->ki', a, b); bc.attention(a, b, b, causal=True)", *[(2, "n", 9)] * 2),
-    *cases("bc.conv2d(a, b, c, padding=1); bc.conv2d(a, b, stride=2, dilation=(1, 2))", (2, 3, 7, 9), (17, 3, 3, 3), (17,)),
+    *cases(
+        "a @ b.swapaxes(1, 2); bc.einsum('bij,bkj->ki', a, b); bc.attention(a, b, b, causal=True)", *[(2, "n", 9)] * 2
+    ),
+    *cases(
+        "bc.conv2d(a, b, c, padding=1); bc.conv2d(a, b, stride=2, dilation=(1, 2))", (2, 3, 7, 9), (17, 3, 3, 3), (17,)
+    ),
     *cases("bc.conv2d(a, b, groups=17, stride=2); bc.conv2d(a, b, groups=17, padding=1)", (2, 17, 6, 7), (17, 1, 3, 3)),
     *cases("bc.conv_transpose2d(a, b, stride=2, padding=1, groups=2)", ("n", 4, 3, 4), (4, 5, 3, 3)),
     *cases("bc.conv2d(a, b, padding=1)", (1, 64, 17, 18), (64, 64, 3, 3), kind="parameter"),
-    *cases("bc.max_pool2d(a, 3, stride=2, padding=1); bc.max_pool2d(a, 2); bc.avg_pool2d(a, 3, stride=1)", (2, 17, 6, 7)),
+    *cases(
+        "bc.max_pool2d(a, 3, stride=2, padding=1); bc.max_pool2d(a, 2); bc.avg_pool2d(a, 3, stride=1)", (2, 17, 6, 7)
+    ),
     *cases("bc.group_norm(a, 3, b, c)", (2, 18, 3, 5), (18,), (18,)),
-    *cases("bc.mse(a, b); bc.l1_loss(a, b); bc.smooth_l1_loss(a, b, 0.5); bc.bce_with_logits(a, b.sigmoid())", ROW, ROW),
+    *cases(
+        "bc.mse(a, b); bc.l1_loss(a, b); bc.smooth_l1_loss(a, b, 0.5); bc.bce_with_logits(a, b.sigmoid())", ROW, ROW
+    ),
     *cases("bc.cross_entropy(a, b.argmax(1)); bc.cross_entropy(a, b.softmax())", NAMED, NAMED),
 ]
 

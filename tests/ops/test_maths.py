@@ -30,16 +30,18 @@ RELATIVE = {
 }
 # The bound is on the error over max(1, |result|).
 ABSOLUTE = {
-    "normal_cdf": (lift(activations.normal_cdf), special.ndtr, 1e-7),
+    "normal_cdf": (lift(activations.normal_cdf), special.ndtr, 1.5e-7),
     "gelu": (bc.gelu, lambda x: np.maximum(x, -40) * special.ndtr(x), 1.5e-7),
 }
 FUNCTIONS = RELATIVE | ABSOLUTE
 
 
-@pytest.fixture(params=TARGETS)
-def compute(request):
+@pytest.fixture(params=[*TARGETS, "plain"])
+def compute(request, monkeypatch):
+    if request.param == "plain":  # which has no fused multiply-add
+        monkeypatch.setenv("CFLAGS", "-DBASALT_PLAIN_C")
     x = bc.input("x", ("n",))
-    with program.using(target=TARGETS[request.param]):
+    with program.using(target=TARGETS.get(request.param, TARGETS["portable"])):
         return bc.compile([x], {name: function(x) for name, (function, _, _) in FUNCTIONS.items()})
 
 

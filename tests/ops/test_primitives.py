@@ -1,13 +1,12 @@
 """Every primitive against its NumPy reference and against finite differences."""
 
-
 import numpy as np
 import pytest
 
 import basalt_compile as bc
-from basalt_compile import passes
+from basalt_compile import ops, passes
 from basalt_compile.graph import walk
-from basalt_compile.graph.node import OPS
+from basalt_compile.graph.node import OPS, Op
 from basalt_compile.ops import reference
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.targets import TARGETS
@@ -16,7 +15,7 @@ from tests.differential.scripts import Build
 from tests.ops.cases import CASES, SCALAR_CASES, VECTOR_CASES
 from tests.support import needs_program
 
-TESTED_ELSEWHERE = ("scan", "forest")  # parts of the names of primitives that have suites of their own
+TESTED_ELSEWHERE = ("scan", "forest")  # modules of `ops` whose primitives have suites of their own
 SMOOTH = [case for case in CASES if case.dtype == "float32" and not case.special]
 
 
@@ -38,7 +37,9 @@ def test_the_cases_cover_every_primitive():
         computation = Computation(inputs, tuple(output._node for output in build.outputs))
         for stage in (computation, *passes.lower(computation, Options(TARGETS["avx2"]))):
             seen |= {node.op.name for node in walk.ordered(stage.roots)}
-    assert {name for name in OPS if not any(part in name for part in TESTED_ELSEWHERE)} - seen == set()
+    modules = [module for name, module in vars(ops).items() if name in TESTED_ELSEWHERE]
+    seen |= {op.name for module in modules for op in vars(module).values() if isinstance(op, Op)}
+    assert set(OPS) - seen == set()
 
 
 @pytest.mark.parametrize("compiler", ["cc", "clang"])
