@@ -40,7 +40,11 @@ def _exchange(x: Node, batch: int, first: int) -> Node:
 def _contract_gradient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     batch, depth = y.attrs["batch"], y.attrs["depth"]
     rows, columns = a.rank - batch - depth, b.rank - batch - depth
-    return contract(g, _exchange(b, batch, depth), batch, columns), contract(_exchange(a, batch, rows), g, batch, rows)
+    of_a = contract(g, _exchange(b, batch, depth), batch, columns)
+    if b.op is views.TRANSPOSE and batch <= b.attrs["axes"].index(b.rank - 1) < batch + depth:
+        # `b` lies transposed in memory, so its gradient is computed that way round too.
+        return of_a, _exchange(contract(_exchange(g, batch, rows), a, batch, rows), batch, columns)
+    return of_a, contract(_exchange(a, batch, rows), g, batch, rows)
 
 
 # [batch, rows, depth] and [batch, depth, columns] give [batch, rows, columns]. Each part is any number of axes; the

@@ -43,6 +43,8 @@ def _noisy(node, operands, rng):
     if name in ("softmax", "log_softmax", "normalize"):
         operands = [_shaken(x, x, rng) for x in operands]
     value = scale = reference.apply(node, operands, {})
+    if name == "normalize" and np.isinf(np.sum(operands[0] * operands[0], where=np.isfinite(operands[0]))):
+        return value * np.nan  # the squares overflow, which the reference's float64 hides
     if name in SUMS:
         scale = reference.apply(node, [np.abs(x) if x.dtype.kind == "f" else x for x in operands], {})
     if name not in EITHER_ZERO:

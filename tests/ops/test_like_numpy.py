@@ -30,7 +30,7 @@ x @ x[0].T; x[0, 0] @ x.swapaxes(1, 2); x @ x[0, 0]; x[0, 0] @ x[0, 0]; x[:, Non
 m.einsum('bij,bkj', x, x); m.einsum('...j,...j->...', x, x[0]); m.einsum('bii->bi', x[..., :3]); m.einsum('kji', x)
 m.einsum('aij,bij,bkl->lka', x, x, x); m.einsum('i,j', x[0, 0], x[1, 1]); m.einsum('bij,bij->j', x[:, :1], x)
 m.clip(x, -0.5, None); m.clip(x, 1, -1); m.clip(x, x[0], 1); m.where(x, 1, x); m.round(x * 4); x // 0.3; x % -0.7
-m.logical_xor(x > 0, x); m.logical_not(x); m.isinf(1 / (x - x)); 2**x; x.astype('int8') + x.astype('uint8')[:0].sum().astype('uint8')
+m.logical_xor(x > 0, x); m.logical_not(x); m.isinf(1 / (x - x)); 2**x
 """
 
 

@@ -15,7 +15,7 @@ from tests.differential.scripts import Build
 from tests.ops.cases import CASES, SCALAR_CASES, VECTOR_CASES
 from tests.support import needs_program
 
-TESTED_ELSEWHERE = ("scan", "forest")  # modules of `ops` whose primitives have suites of their own
+TESTED_ELSEWHERE = ("scan", "scan_gradient", "forest")  # modules of `ops` whose primitives have suites of their own
 SMOOTH = [case for case in CASES if case.dtype == "float32" and not case.special]
 
 

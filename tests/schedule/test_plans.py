@@ -38,7 +38,7 @@ def scheduled(inputs, outputs, updates=()):
         ("bc.grad((bc.layer_norm(x, b, b) * x).sum(), x)", 1),
         ("bc.concatenate([bc.exp(x), x + 1], 1)", 2),
         (
-            "bc.relu(bc.conv2d(x.reshape(-1, 4, 4, 4), w[:16, :16].reshape(16, 4, 2, 2), b[:16])).transpose(0, 2, 3, 1)",
+            "bc.relu(bc.conv2d(x.reshape(-1, 4, 4, 4), w[:4].reshape(16, 4, 2, 2), b[:16])).transpose(0, 2, 3, 1)",
             1,
         ),
     ],

@@ -1,0 +1,90 @@
+"""Generated programs, the runtime and the pool, as standalone programs under ASan, UBSan and TSan."""
+
+import os
+import platform
+import subprocess
+
+import numpy as np
+import pytest
+
+import basalt_compile as bc
+from basalt_compile import program
+from basalt_compile.frontend import feeds
+from basalt_compile.native.toolchain import toolchain
+from basalt_compile.ops import leaves
+from basalt_compile.targets import TARGETS
+from tests.differential.drawing import draw_scripts
+from tests.differential.scripts import Build
+from tests.ops.cases import SCALAR_CASES, VECTOR_CASES
+from tests.support import ROOT, needs_program
+
+MEMORY = "address,undefined,float-cast-overflow"
+pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="slow, and needs gcc's sanitizers: set CI=1")
+
+
+def describe(function, arrays, calls):
+    """The text of model.h, and the bytes that the harness reads."""
+    executable = function._executable
+    built, computation, prepare = executable.program, executable.computation, executable.program.prepare
+    dims = feeds.read_dimensions(computation.inputs, [array.shape for array in arrays])
+    extent, written = executable.extent(dims), {variable for variable, _ in computation.updates}
+    sources = program.variables_of(prepare.schedule.computation) if prepare else []
+    stored = {
+        node: node.attrs["data"].array if node.op is leaves.CONSTANT else executable.variables[node].read()
+        for node in built.module.stored
+    }
+    sizes = [array.nbytes for array in (*arrays, *(np.empty(*output) for output in extent.outputs))]
+    rows = [f"{{{value.nbytes}, {int(node in written)}, {int(node in sources)}}}" for node, value in stored.items()]
+    header = f"""
+enum {{ SLOTS = {len(stored)}, INPUTS = {len(arrays)}, ARRAYS = {len(sizes)}, CALLS = {calls} }};
+#define PREPARE {"basalt_prepare" if prepare else "NULL"}
+#define PREPARE_BYTES {prepare.schedule.memory.workspace_bytes({}) if prepare else 0}
+#define WORKSPACE_BYTES {extent.workspace_bytes}
+static const struct {{ size_t bytes; int written, source; }} stored[] = {{{", ".join(rows)}}};
+static const size_t array_bytes[] = {{{", ".join(map(str, sizes))}}};
+static const int64_t dims[] = {{{", ".join(str(dims[name]) for name in built.run.dimensions)}}};
+"""
+    return header, b"".join(array.tobytes() for array in (*stored.values(), *arrays))
+
+
+def assert_runs_clean(function, arrays, sanitizer, folder, calls):
+    header, data = describe(function, arrays, calls)
+    (folder / "model.h").write_text(header)
+    (folder / "program.c").write_text(function.source, encoding="utf-8")
+    flags = [*toolchain().command[1:], "-O1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
+    sources = ["-I.", f"-I{ROOT / 'runtime_c'}", ROOT / "tests/native/harness.c", "program.c"]
+    subprocess.run([needs_program("gcc"), *flags, *sources, "-lm", "-o", "harness"], cwd=folder, check=True)
+    # The sanitizers' fixed address ranges clash with the widest address randomisation of recent kernels.
+    command = [needs_program("setarch"), platform.machine(), "-R", folder / "harness"]
+    done = subprocess.run(command, input=data, capture_output=True, timeout=900, check=False)
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    place = 0
+    for wanted in function(*arrays):
+        np.testing.assert_array_equal(np.frombuffer(done.stdout, wanted.dtype, wanted.size, place), wanted.ravel())
+        place += wanted.nbytes
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_every_case_and_random_graphs(part, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", needs_program("gcc"))
+    scripts = [case.script() for case in (VECTOR_CASES + SCALAR_CASES)[part::4]] + draw_scripts(part, 10)
+    builds = [Build(script, prefix=f"g{number}") for number, script in enumerate(scripts)]
+    fed = {leaf: data(part % 2) for build in builds for kind, leaf, data in build.leaves if kind == "feed"}
+    updates = {state: value for build in builds for state, value in build.updates.items()}
+    with program.using(target=list(TARGETS.values())[part]):
+        function = bc.compile(list(fed), [y for build in builds for y in build.outputs], updates=updates)
+    assert_runs_clean(function, list(fed.values()), MEMORY, tmp_path, calls=6)
+
+
+@pytest.mark.parametrize("sanitizer", [MEMORY, "thread"])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_network(training, sanitizer, tmp_path, monkeypatch, rng):
+    monkeypatch.setenv("CC", needs_program("gcc"))
+    x, labels = bc.input("x", ("n", 3, 12, 12)), bc.input("labels", ("n",), "int64")
+    weights = [bc.parameter(rng.standard_normal(shape) / 20) for shape in ((17, 3, 3, 3), (612, 70), (70, 10))]
+    hidden = bc.max_pool2d(bc.relu(bc.conv2d(x, weights[0], padding=1)), 2).reshape("n", -1) @ weights[1]
+    logits = bc.dropout(bc.layer_norm(hidden, None, None), 0.1) @ weights[2]
+    optimizer = bc.optim.AdamW(weights, 0.01) if training else None
+    function = bc.compile([x, labels], [bc.cross_entropy(logits, labels), logits], optimizer=optimizer)
+    arrays = [rng.standard_normal((37, 3, 12, 12), "f"), rng.integers(0, 10, 37)]
+    assert_runs_clean(function, arrays, sanitizer, tmp_path, calls=30)
