@@ -9,9 +9,11 @@
 #include "basalt_simd.h"
 
 #if defined(__GNUC__)
+#define ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable()) /* an index that is not negative divides faster */
 #define FETCH_TO_READ(address) __builtin_prefetch((const void *)(address), 0, 3)
 #define FETCH_TO_WRITE(address) __builtin_prefetch((const void *)(address), 1, 3)
 #else
+#define ASSUME(fact) ((void)(fact))
 #define FETCH_TO_READ(address) ((void)(address))
 #define FETCH_TO_WRITE(address) ((void)(address))
 #endif

@@ -18,7 +18,7 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.contractions import axes_of
 
 CACHE_LINE = 64
-PREFETCHED_BYTES = 1 << 15  # a smaller tensor is likely to be in L1 already
+PREFETCHED_BYTES = 1 << 17  # a smaller tensor is likely to be near already
 
 
 class _Planner:

@@ -15,7 +15,7 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.targets import Target, Tile
 
-LONGEST_PASS = 512  # steps; it also bounds how many terms are added one after another
+LONGEST_PASS = 1024  # steps; it also bounds how many terms are added one after another
 FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their passes are shorter
 _VECTOR_FORMS = {
     "zero": "vec_splat(0)",
