@@ -10,10 +10,12 @@
 
 #if defined(__GNUC__)
 #define ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable()) /* an index that is not negative divides faster */
+#define UNROLLED _Pragma("GCC unroll 8")
 #define FETCH_TO_READ(address) __builtin_prefetch((const void *)(address), 0, 3)
 #define FETCH_TO_WRITE(address) __builtin_prefetch((const void *)(address), 1, 3)
 #else
 #define ASSUME(fact) ((void)(fact))
+#define UNROLLED
 #define FETCH_TO_READ(address) ((void)(address))
 #define FETCH_TO_WRITE(address) ((void)(address))
 #endif

@@ -18,6 +18,7 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.contractions import axes_of
 
 CACHE_LINE = 64
+SHALLOW = 64  # steps of depth
 PREFETCHED_BYTES = 1 << 17  # a smaller tensor is likely to be near already
 
 
@@ -134,6 +135,14 @@ class _Planner:
             bodies.append((sweep, block.take()))
         return bodies
 
+    def is_shallow(self) -> bool:
+        """Whether storing a tile's sums costs enough, against adding them up, to pay for a tile of the kernel's own."""
+        if not (self.passes.single and isinstance(self.columns, int) and self.site.target.macros):
+            return False
+        whole = self.columns >= self.tile.columns or self.columns % self.lanes == 0
+        many = sizes.estimate(self.rows) >= 16 * self.tile.rows
+        return whole and many and sizes.estimate(self.depth) <= SHALLOW and step_work(self.site.group, self.lanes) < 16
+
     def plan(self) -> Plan:
         node, blocking, operands = self.node, self.blocking, self.operands()
         blocks = [
@@ -171,9 +180,14 @@ class _Planner:
             "choices": [(test, name) for name, (test, _, _) in tiles.items()],
             "streams": self.streams(),
             "finish": finish,
+            "inlined": None,
         }
         work = node.count * (self.depth * (1 if self.lanes > 1 else SCALAR_WORK) + step_work(self.site.group, lanes))
         helpers = {name: tiling.tile_plan(h, w, node.dtype, self.lanes) for name, (_, h, w) in tiles.items()}
+        if lanes > 1 and self.is_shallow():
+            _, rows, columns = needed[-1]
+            values["inlined"] = {"name": (name := f"tile_{rows}x{columns}_inline"), "columns": columns}
+            helpers[name] = tiling.tile_plan(rows, columns, node.dtype, lanes, inline=True)
         return Plan("contraction", values, sizes.product(counts.values()), work, 2 * node.count * self.depth, helpers)
 
 

@@ -100,7 +100,7 @@ def choose_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[in
     return Blocking(height(down), width, rows_first)
 
 
-def tile_plan(rows: int, columns: int, dtype: DType, lanes: int) -> Plan:
+def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, inline: bool = False) -> Plan:
     """The function for one tile; see runtime_c/basalt_tile.h."""
     vectors, kind, forms, sum_type = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS, "vec"
     if lanes == 1:
@@ -110,7 +110,7 @@ def tile_plan(rows: int, columns: int, dtype: DType, lanes: int) -> Plan:
     # A small tile takes several steps at once, into sums of their own, since each FMA waits for the last on its sum.
     ways = min(max(8 // (rows * vectors), 1), 4)
     values = {"rows": rows, "vectors": vectors, "lanes": lanes, "ways": ways, "type": kind, "forms": forms}
-    return Plan("tile", {**values, "sum_type": sum_type}, 0, 0)
+    return Plan("tile", {**values, "sum_type": sum_type, "inline": inline}, 0, 0)
 
 
 def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:
