@@ -84,7 +84,9 @@ def avg_pool(
         return reductions.reduce(SUM, sliding.windows(sliding.pad_sides(values, widths), window), window.tap_axes)
 
     def average(x: Node) -> Node:
-        counted = asked if count_include_pad else ((0, 0),) * window.rank
+        # ceil_mode may drop padding that no window reaches.
+        reached = tuple((a, sizes.minimum(b, d)) for (a, b), (_, d) in zip(asked, widths, strict=True))
+        counted = reached if count_include_pad else ((0, 0),) * window.rank
         rest = tuple((a - c, b - d) for (a, b), (c, d) in zip(widths, counted, strict=True))
         if all(pair == (0, 0) for pair in rest):
             return total(x, widths) / math.prod(window.kernel)
