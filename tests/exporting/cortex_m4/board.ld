@@ -9,6 +9,7 @@ SECTIONS {
     .ARM.exidx : { *(.ARM.exidx*) } > flash
     .data : { *(.data*) } > ram
     .bss : { __bss_start__ = .; *(.bss*) *(COMMON) __bss_end__ = .; } > ram
-    end = __end__ = ALIGN(8);
+    end = ALIGN(8);
+    __end__ = end;
     stack_top = ORIGIN(ram) + LENGTH(ram);
 }
