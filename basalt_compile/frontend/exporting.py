@@ -1,4 +1,4 @@
-"""`export`, and taking an export's state back."""
+"""`export`: several functions as one bundle of C."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from basalt_compile.errors import ParameterError
-from basalt_compile.exporting import bundle, folder, state
+from basalt_compile.exporting import bundle, folder
 from basalt_compile.frontend.function import Function
-from basalt_compile.native.variable import write_all
 
 
 def sources(functions: Mapping[str, Function]) -> list[bundle.Source]:
@@ -19,10 +18,7 @@ def sources(functions: Mapping[str, Function]) -> list[bundle.Source]:
     for name, function in functions.items():
         if not isinstance(function, Function):
             raise ParameterError(f"{name!r} is a {type(function).__name__}, but export takes what compile returns")
-    return [
-        bundle.Source(name, function._computation, function.graph._output_names, function.optimizer is not None)
-        for name, function in functions.items()
-    ]
+    return [function._as_source(name) for name, function in functions.items()]
 
 
 def export(
@@ -42,13 +38,3 @@ def export(
     """
     folder.write(bundle.plan(sources(functions), name, target, threads, max_dims), Path(directory))
     return Path(directory)
-
-
-def load_state(function: Function, path: str | os.PathLike[str]) -> None:
-    """Give a function's variables the values in a state that its export wrote. Either all change, or none."""
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise ParameterError(f"cannot read the state {path}: {error.strerror}") from error
-    values = state.read(function._computation, data, str(path))
-    write_all({node.attrs["variable"]: value for node, value in values.items()})

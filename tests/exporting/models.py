@@ -50,3 +50,19 @@ def every_kernel():
         "predict": bc.compile([image, tokens, half, wide, flags], outputs),
         "train": bc.compile([image, tokens, labels], loss, optimizer=optimizer),
     }
+
+
+def loops_and_trees():
+    """A recurrent net with running statistics, over two named dimensions; a wide convolution; and a forest."""
+    x, target = bc.input("x", ("batch", "time", 3)), bc.input("target", ("batch", 5))
+    net = nn.GRU(3, 5), nn.BatchNorm1d(5)
+    result = net[1](net[0](x)[0].mean(1))
+    optimizer = optim.SGD(net[0].parameters(), lr=0.1, momentum=0.5)
+    image, rows = bc.input("image", (1, 64, 16, 16)), np.random.default_rng(0).normal(size=(40, 3))
+    forest = bc.ml.RandomForestClassifier(n_estimators=3, random_state=0).fit(rows, rows.argmax(1))
+    return {
+        "train": bc.compile([x, target], bc.mse(result, target), optimizer=optimizer),
+        "predict": bc.compile([x], result),
+        "convolve": bc.compile([image], bc.conv2d(image, weight(64, 64, 3, 3), padding=1)),
+        "forest": bc.compile(forest.to_graph(method="predict_proba")),
+    }

@@ -56,6 +56,16 @@ def test_sanitizers_find_nothing(folder, compiler):
     self_test(folder, "-O0", *STRICT, *flags, compiler=needs_program(compiler))
 
 
+def test_loops_statistics_and_trees_are_as_clean(tmp_path):
+    clang, functions = needs_program("clang"), models.loops_and_trees()
+    names = {
+        str(size) for f in functions.values() for x in f.graph.inputs for size in x.shape if not isinstance(size, int)
+    }
+    folder = bc.export(functions, tmp_path, name="more", max_dims=dict.fromkeys(names, 5))
+    self_test(folder, "-O2", *STRICT)
+    self_test(folder, "-O0", *STRICT, "-fsanitize=address,undefined", "-fno-sanitize-recover=all", compiler=clang)
+
+
 def test_c99_without_gnu_vectors(folder):
     self_test(folder, "-O0", *STRICT, "-DBASALT_PLAIN_C")
 
