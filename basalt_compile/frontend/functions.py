@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from basalt_compile import autodiff
+from basalt_compile.errors import ParameterError
 from basalt_compile.frontend import leaves
-from basalt_compile.frontend.tensor import Tensor, derived, lift, node_of
+from basalt_compile.frontend.eager import tracing
+from basalt_compile.frontend.tensor import Tensor, lift, node_of
 from basalt_compile.native import context
 from basalt_compile.ops import (
     activations,
@@ -150,18 +152,30 @@ smooth_l1_loss = lift(losses.smooth_l1_loss)
 cross_entropy = lift(losses.cross_entropy)
 bce_with_logits = lift(losses.bce_with_logits)
 stop_gradient = lift(effects.stop_gradient)
+_dropout = lift(random.dropout)
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
     """In training, `x` with each element zeroed with probability p and the rest scaled up; in inference, `x`."""
+    if not isinstance(x, Tensor):
+        raise ParameterError(f"dropout takes a tensor, not {type(x).__name__}")
     with (x._context or context.current()).as_current():
         key = leaves.state(context.current().next_seed(), "dropout_key", "uint64")
-    return derived(random.dropout(node_of(x), p, key._node), [x, key])
+    return _dropout(x, p, key)
 
 
 def grad(y: Tensor, wrt: Tensor | Sequence[Tensor]) -> Any:
     """The gradient of the scalar `y` with respect to a tensor, or a list of gradients for a list of tensors."""
     tensors = [wrt] if isinstance(wrt, Tensor) else list(wrt)
     found = autodiff.grad(node_of(y, "grad: y"), [node_of(tensor, "grad: each of wrt") for tensor in tensors])
-    gradients = [derived(node, [y, *tensors]) for node in found]
+    owner = context.common_context(tensor._context for tensor in (y, *tensors))
+    if y._readable and not [tensor for tensor in tensors if not tensor._readable]:
+        # These must see the snapshots and the masks that `y` sees.
+        targets = [tensor._value or tensor._node for tensor in tensors]
+        seen = tracing.gradients(y._now(), targets, owner)
+        for value, node in zip(seen, found, strict=True):
+            value.node = node
+        gradients = [Tensor(value.node, owner, value) for value in seen]
+    else:
+        gradients = [Tensor(node, owner) for node in found]
     return gradients[0] if isinstance(wrt, Tensor) else gradients

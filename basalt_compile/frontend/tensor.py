@@ -6,18 +6,21 @@ import functools
 import inspect
 import numbers
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import GraphError, ParameterError
-from basalt_compile.graph import dtypes
+from basalt_compile.errors import GraphError, ParameterError, ShapeError
+from basalt_compile.frontend.eager import calls, evaluation, tracing, values
+from basalt_compile.frontend.eager.tracing import Trace
+from basalt_compile.frontend.eager.values import Value
+from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size, Symbolic
-from basalt_compile.native.context import Context, common_context
+from basalt_compile.native.context import Context, common_context, current
 from basalt_compile.native.variable import Variable
 from basalt_compile.ops import (
     activations,
@@ -35,24 +38,21 @@ from basalt_compile.ops.elementwise import Elementwise, cast
 
 
 class _Operands:
-    """Turns one call's arguments into nodes, and its results into tensors."""
+    """Turns the arrays among one call's arguments into tensors."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
-        flat = (item for value in arguments for item in (value if isinstance(value, list | tuple) else (value,)))
-        self.tensors = [item for item in flat if isinstance(item, Tensor)]
+        self._arguments = arguments
 
     def node(self, value: Any) -> Any:
         """An argument that must be a tensor. Floating-point data is float32, unless it meets a float64 tensor."""
-        if isinstance(value, Tensor):
-            return value._node
-        if value is None:
-            return None
+        if value is None or isinstance(value, Tensor):
+            return value
         if isinstance(value, Symbolic):
-            return leaves.scalar(value, dtypes.INT64)
-        wide = any(tensor.dtype == dtypes.FLOAT64 for tensor in self.tensors)
-        return leaves.constant(value, dtypes.FLOAT64 if wide and np.asarray(value).dtype.kind == "f" else None)
+            return Tensor(leaves.scalar(value, dtypes.INT64))
+        wide = any(tensor.dtype == dtypes.FLOAT64 for tensor in calls.tensors_in(self._arguments))
+        return derived(leaves.constant(value, dtypes.FLOAT64 if wide and np.asarray(value).dtype.kind == "f" else None))
 
-    def nodes(self, values: Sequence[Any]) -> list[Node]:
+    def nodes(self, values: Sequence[Any]) -> list[Any]:
         return [self.node(value) for value in values]
 
     def operand(self, value: Any) -> Any:
@@ -61,19 +61,33 @@ class _Operands:
 
     def other(self, value: Any) -> Any:
         """An argument that is usually not a tensor."""
-        return value._node if isinstance(value, Tensor) else value
+        return value
 
-    def result(self, value: Any) -> Any:
-        if isinstance(value, Node):
-            return derived(value, self.tensors)
-        return type(value)(map(self.result, value)) if isinstance(value, list | tuple) else value
+
+def _applied(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], pure: bool = True) -> Any:
+    """Call a node function on tensors. On readable ones, a `pure` function is traced once for each signature."""
+    tensors = calls.tensors_in([*args, *kwargs.values()])
+    if all(tensor._readable for tensor in tensors) and (traces := calls.traced(function, args, kwargs, pure)):
+        return calls.mapped(traces, Trace, lambda trace: _recorded(trace, tensors))
+    result = calls.called(function, args, kwargs, [tensor._node for tensor in tensors])
+    return calls.mapped(result, Node, lambda node: derived(node, tensors))
+
+
+def _recorded(trace: Trace, tensors: Sequence[Tensor]) -> Tensor:
+    if trace.unchanged is not None:
+        return tensors[trace.unchanged]
+    context = common_context([trace.context, *[tensor._context for tensor in tensors]])
+    return Tensor(None, context, trace.apply([tensor._now() for tensor in tensors], context))
 
 
 _CONVERTERS = {"Node": "node", "Node | None": "node", "Sequence[Node]": "nodes", "Operand": "operand"}
 
 
 def lift(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of nodes as one of tensors. Its annotations say which arguments are tensors; those also take arrays."""
+    """A function of nodes as one of tensors. Its annotations say which arguments are tensors; those also take arrays.
+
+    Unless it is a method or a closure, its result must depend on its arguments alone.
+    """
     if isinstance(function, Elementwise):
         by_name: dict[str, str] = {}
         by_position, rest = [], "operand"
@@ -82,13 +96,18 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
         by_name = {each.name: _CONVERTERS.get(each.annotation, "other") for each in parameters}
         by_position = [by_name[each.name] for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
         rest = next((by_name[each.name] for each in parameters if each.kind is each.VAR_POSITIONAL), "other")
+    pure = isinstance(function, Elementwise) or (inspect.isfunction(function) and not function.__closure__)
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:  # the commonest call, on readable tensors alone, is the one that must be quick
+            key = (function, *[isinstance(value, Tensor) and value._readable for value in args])
+            if type(trace := calls.TRACES.get(key)) is Trace:
+                return _recorded(trace, args)
         operands = _Operands([*args, *kwargs.values()])
         kinds = by_position + [rest] * (len(args) - len(by_position))
         positional = [getattr(operands, kind)(value) for kind, value in zip(kinds, args, strict=False)]
         named = {name: getattr(operands, by_name.get(name, "other"))(value) for name, value in kwargs.items()}
-        return operands.result(function(*positional, **named))
+        return _applied(function, positional, named, pure)
 
     if not isinstance(function, Elementwise):
         return functools.wraps(function)(lifted)
@@ -109,39 +128,97 @@ def _one_or_many(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 and not isinstance(values[0], numbers.Integral) else values
 
 
-class Tensor:
-    """A value in a graph. It has a shape and a dtype; its elements exist when a compiled function runs."""
+class Tensor(calls.Argument):
+    """A value in a graph, with a shape and a dtype. One that depends on no input can be read and differentiated."""
 
-    __slots__ = ("__weakref__", "_context", "_node")
+    __slots__ = ("__weakref__", "_built", "_context", "_value")
     __array_ufunc__ = None  # an array on the left defers to the operators below
 
-    def __init__(self, node: Node, context: Context | None = None) -> None:
-        self._node, self._context = node, context
+    def __init__(self, node: Node | None, context: Context | None = None, value: Value | None = None) -> None:
+        self._built, self._context, self._value = node, context, value
+        self._readable = value.spec if value else None
+
+    @property
+    def _node(self) -> Node:
+        """What `compile` sees, which reads live parameters. A readable tensor builds it only if it is asked for."""
+        return self._built or values.node_for(self._now())
+
+    def _now(self) -> Value:
+        """What reading the tensor, or a tensor that is made from it now, sees."""
+        if self._value is None:
+            assert self._built is not None
+            if tracing.needs_input(self._built):
+                raise GraphError(f"{self} depends on an input, so it has no value: compile it, or run it in a Session")
+            twin = derived(self._built)
+            self._context, self._value = common_context([self._context, twin._context]), twin._value
+            assert self._value is not None
+        return self._value
+
+    def _array(self) -> Array:
+        return evaluation.read([self._now()], self._context or current())[0]
 
     @property
     def shape(self) -> Shape:
         """The size of each axis: an int, or an expression over named dimensions. A plain name equals its string."""
-        return self._node.shape
+        return self._readable[0] if self._readable else self._node.shape
 
     @property
     def dtype(self) -> DType:
         """The element type."""
-        return self._node.dtype
+        return self._readable[1] if self._readable else self._node.dtype
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._node.rank
+        return len(self.shape)
 
     @property
     def size(self) -> Size:
         """The number of elements."""
-        return self._node.count
+        return sizes.product(self.shape)
 
     @property
     def name(self) -> str | None:
         """The name of an input, a parameter or a state."""
-        return self._node.name
+        return self._built.name if self._built else None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """A parameter's gradient, summed over the calls of `backward` since `zero_grad`; otherwise None."""
+        return None
+
+    def numpy(self) -> Array:
+        """A copy of the elements, given the values that the parameters had when this tensor was made."""
+        return self._array().copy()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        self._check_single("item")
+        return self._array().item()
+
+    def detach(self) -> Tensor:
+        """The elements as new data, with no history: for what a loop carries from step to step."""
+        return Tensor(None, self._context, values.data(self._array()))
+
+    def backward(self) -> None:
+        """Add this scalar's gradient to the `.grad` of each parameter that it depends on and that is not frozen."""
+        self._check_single("backward")
+        evaluation.backward(self._now(), self._context or current())
+
+    def _check_single(self, what: str) -> None:
+        if self._now() and self.size != 1:
+            raise ShapeError(f"{what} needs a tensor of one element, but the shape is {self.shape}: reduce it first")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ParameterError("a tensor cannot be read without a copy")
+        return np.array(self._array(), dtype)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
 
     @property
     def T(self) -> Tensor:  # noqa: N802
@@ -150,11 +227,11 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in another shape. One size may be -1."""
-        return derived(views.reshape(self._node, _one_or_many(shape)), [self])
+        return _applied(views.reshape, (self, _one_or_many(shape)), {})
 
     def transpose(self, *axes: Any) -> Tensor:
         """The tensor with its axes in the given order; by default, reversed."""
-        return derived(views.transpose(self._node, _one_or_many(axes) if axes else None), [self])
+        return _applied(views.transpose, (self, _one_or_many(axes) if axes else None), {})
 
     def flatten(self) -> Tensor:
         """The elements along one axis."""
@@ -163,8 +240,8 @@ class Tensor:
     def __getitem__(self, key: Any) -> Tensor:
         items = key if isinstance(key, tuple) else (key,)
         operands = _Operands(items)
-        nodes = [operands.node(item) if isinstance(item, Tensor | list | np.ndarray) else item for item in items]
-        return derived(slicing.getitem(self._node, tuple(nodes)), [self, *operands.tensors])
+        key = tuple(operands.node(item) if isinstance(item, list | np.ndarray) else item for item in items)
+        return _applied(slicing.getitem, (self, key), {})
 
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):
@@ -174,10 +251,11 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
-    def __bool__(self) -> NoReturn:
-        raise GraphError(
-            "a tensor has no truth value while its graph is built: choose with where(), or read it with .item()"
-        )
+    def __bool__(self) -> bool:
+        if not self._readable:
+            raise GraphError("a tensor that depends on an input has no truth value: choose with where()")
+        self._check_single("a truth value")
+        return bool(self.item())
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name or self._node.op.name}, shape={self.shape}, dtype={self.dtype})"
@@ -227,12 +305,32 @@ _equal = lift(arithmetic.equal)
 class StoredTensor(Tensor):
     """A parameter or a state: a value that is kept between calls, in its context's memory."""
 
-    __slots__ = ()
+    __slots__ = ("_variable",)
+
+    def __init__(self, node: Node) -> None:
+        self._variable: Variable = node.attrs["variable"]
+        super().__init__(node, self._variable.context)
+        self._readable = (node.shape, node.dtype)
+
+    def _now(self) -> Value:
+        return values.snapshot(self._node)
 
     @property
-    def _variable(self) -> Variable:
-        variable: Variable = self._node.attrs["variable"]
-        return variable
+    def grad(self) -> Tensor | None:
+        """The gradient, summed over the calls of `backward` since `zero_grad`, or None. It can be set."""
+        self._variable.context.check_open()
+        array = evaluation.GRADIENTS.get(self._variable)
+        return None if array is None else Tensor(None, self._context, values.data(array))
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is None:
+            evaluation.GRADIENTS.pop(self._variable, None)
+            return
+        array = dtypes.to_array(value, self.dtype, what="a gradient")
+        if array.shape != self.shape:
+            raise ShapeError(f"{self._node.describe('the parameter')}, but its new gradient is {array.shape}")
+        evaluation.GRADIENTS[self._variable] = array.copy()
 
     def numpy(self) -> Array:
         """A copy of the value."""
@@ -249,10 +347,21 @@ _LEAVES: weakref.WeakValueDictionary[Node, Tensor] = weakref.WeakValueDictionary
 def derived(node: Node, operands: Sequence[Tensor] = ()) -> Tensor:
     """The tensor for a node that was built from these operands. An input or a variable has only one."""
     if leaves.is_variable(node):
-        return _LEAVES.setdefault(node, StoredTensor(node, node.attrs["variable"].context))
+        return _LEAVES.setdefault(node, StoredTensor(node))
     if node.op is leaves.INPUT:
         return _LEAVES.setdefault(node, Tensor(node))
-    return Tensor(node, common_context(operand._context for operand in operands))
+    context = common_context(operand._context for operand in operands)
+    if (array := leaves.constant_value(node)) is not None:
+        return Tensor(node, context, values.data(array, node))
+    readable = {operand._node: operand for operand in reversed(operands) if operand._readable}
+    missing = {operand._node for operand in operands if not operand._readable}
+    if (missing and not readable) or tracing.needs_input(node, readable, missing):
+        return Tensor(node, context)
+    if node in readable:
+        return readable[node]
+    tensor = _recorded(tracing.cut(node, list(readable)), list(readable.values()))
+    tensor._built = tensor._now().node = node
+    return tensor
 
 
 def node_of(value: Any, what: str = "the argument") -> Node:

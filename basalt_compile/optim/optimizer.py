@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import numbers
+import operator
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError
+from basalt_compile.errors import ErrorCode, GraphError, ParameterError
+from basalt_compile.frontend.eager import forms
+from basalt_compile.frontend.eager.evaluation import GRADIENTS, read
+from basalt_compile.frontend.eager.programs import Programs
 from basalt_compile.frontend.leaves import state
-from basalt_compile.frontend.tensor import StoredTensor, derived
+from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived, lift
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
-from basalt_compile.native.context import common_context, current
+from basalt_compile.native.context import Context, common_context, current
 from basalt_compile.ops import arithmetic, leaves, reductions, transcendental
 from basalt_compile.ops.elementwise import cast
+from basalt_compile.passes.computation import Check, Computation
 
 
 def within(value: Any, what: str, low: float = 0, high: float = math.inf, *, open_below: bool = False) -> float:
@@ -40,6 +47,36 @@ def clipped(gradients: Mapping[Node, Node], max_norm: Any) -> dict[Node, Node]:
     return {parameter: g * cast(scale, g.dtype) for parameter, g in gradients.items()}
 
 
+@lift
+def _norm_and_clipped(gradients: Sequence[Node], max_norm: float) -> list[Node]:
+    return [global_norm(gradients), *clipped({g: g for g in gradients}, max_norm).values()]
+
+
+def clip_grad_norm(params: Iterable[StoredTensor], max_norm: float, context: Context) -> float:
+    """Scale the parameters' `.grad` down together, to a norm of at most `max_norm`. It returns the norm before."""
+    limit, tensors = within(max_norm, "max_norm", open_below=True), _listed(params)
+    common_context([context, *(tensor._context for tensor in tensors)])
+    gradients = {tensor: gradient for tensor in tensors if (gradient := tensor.grad) is not None}
+    if not gradients:
+        return 0.0
+    results = _norm_and_clipped(list(gradients.values()), limit)
+    norm, *arrays = read([result._now() for result in results], context)
+    if not math.isfinite(norm):
+        raise GraphError(f"the gradients' norm is {norm}, so they cannot be clipped: check the data for NaN")
+    GRADIENTS.update(zip((tensor._variable for tensor in gradients), arrays, strict=True))
+    return float(norm)
+
+
+def _listed(params: Iterable[StoredTensor]) -> list[StoredTensor]:
+    if not isinstance(params, Iterable):
+        raise ParameterError(f"give parameters, such as a module's .parameters(), not {type(params).__name__}")
+    tensors = [params] if isinstance(params, Tensor) else list(params)
+    for tensor in tensors:
+        if not isinstance(tensor, StoredTensor) or tensor._node.op is not leaves.PARAMETER or tensor.dtype.kind != "f":
+            raise ParameterError(f"an optimizer takes floating-point parameters, but was given {tensor!r}")
+    return list(dict.fromkeys(tensors))
+
+
 class Optimizer:
     """The base of optimizers. Parameters that are frozen, or that the loss does not depend on, are left alone."""
 
@@ -47,16 +84,7 @@ class Optimizer:
     _setting_names: tuple[str, ...] = ("max_grad_norm",)
 
     def __init__(self, params: Iterable[StoredTensor], lr: float, max_grad_norm: float | None) -> None:
-        self.parameters: list[StoredTensor] = list(
-            dict.fromkeys([params] if isinstance(params, StoredTensor) else params)
-        )
-        for tensor in self.parameters:
-            if (
-                not isinstance(tensor, StoredTensor)
-                or tensor._node.op is not leaves.PARAMETER
-                or tensor.dtype.kind != "f"
-            ):
-                raise ParameterError(f"an optimizer takes floating-point parameters, but was given {tensor!r}")
+        self.parameters = _listed(params)
         if not self.parameters:
             raise ParameterError("an optimizer needs at least one parameter")
         self.max_grad_norm = None if max_grad_norm is None else within(max_grad_norm, "max_grad_norm", open_below=True)
@@ -64,6 +92,7 @@ class Optimizer:
         self._dtype = dtypes.computing(dtypes.promote(*(tensor.dtype for tensor in self.parameters)))
         self._positions = {tensor._node: index for index, tensor in enumerate(self.parameters)}
         self._state: dict[str, StoredTensor] = {}
+        self._programs = Programs()
         self._slot("lr", (), self._dtype)
         self.lr = lr
 
@@ -87,6 +116,29 @@ class Optimizer:
         self._state["lr"].assign(within(value, "lr"))
         self._lr = float(value)
 
+    def zero_grad(self) -> None:
+        """Forget the gradients that `backward` has gathered."""
+        for tensor in self.parameters:
+            GRADIENTS.pop(tensor._variable, None)
+
+    def step(self) -> None:
+        """Update each parameter from its `.grad`. If a gradient is not finite, it raises and updates nothing."""
+        self._context.check_open()
+        arrays = [None if tensor._variable.frozen else GRADIENTS.get(tensor._variable) for tensor in self.parameters]
+        present = tuple([array is not None for array in arrays])
+        if any(present):
+            given = [array for array in arrays if array is not None]
+            self._programs.run(self._context, present, lambda: self._step_from_inputs(present), given, flush=True)
+
+    def _step_from_inputs(self, present: Sequence[bool]) -> Computation:
+        nodes = [tensor._node for tensor in itertools.compress(self.parameters, present)]
+        gradients = forms.stand_ins([(node.shape, node.dtype) for node in nodes])
+        finite = functools.reduce(operator.and_, (reductions.all(arithmetic.isfinite(g)) for g in gradients))
+        message = "a gradient is not finite, so nothing was updated: check the data for NaN, or lower the learning rate"
+        updates = self._updates(dict(zip(nodes, gradients, strict=True)))
+        check = Check(finite, ErrorCode.GRAPH_ERROR, message)
+        return Computation(tuple(gradients), (), tuple(updates.items()), (check,))
+
     def _slot(self, name: str, shape: tuple[Any, ...], dtype: dtypes.DType) -> Node:
         """A piece of the optimizer's state, which is zeros when first asked for."""
         if name not in self._state:
@@ -99,7 +151,8 @@ class Optimizer:
 
     def _adopt(self, state: Mapping[str, Node]) -> None:
         """Go on from the state that another optimizer like this one has reached."""
-        self._state |= {name: typing.cast(StoredTensor, derived(node)) for name, node in state.items()}
+        self._state |= {name: typing.cast(StoredTensor, Tensor, derived, lift(node)) for name, node in state.items()}
+        self._programs = Programs()
         self._slot("lr", (), self._dtype)
 
     def _slot_for(self, parameter: Node, name: str) -> Node:
