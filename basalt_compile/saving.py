@@ -25,7 +25,7 @@ from basalt_compile.ops import leaves
 from basalt_compile.optim import SGD, Adam, AdamW, Optimizer
 from basalt_compile.storage import archive, files
 from basalt_compile.storage.checks import DamageError, expect, field
-from basalt_compile.storage.nodes import Reader, Writer
+from basalt_compile.storage.nodes import Reader, Writer, numbered
 
 __all__ = ["load", "save"]
 
@@ -90,6 +90,7 @@ def _describe_function(function: Function, writer: Writer) -> dict[str, Any]:
         "optimizer": function.optimizer and _describe_optimizer(function.optimizer, writer),
         "trained": writer.nodes(node for node in parameters if node in written and node not in function._updates),
         "training": function.training,
+        "pinned": [writer.switch(switch) for switch, pinned in function._pinned.items() if pinned],
         "threads": function._threads,
     }
 
@@ -100,7 +101,11 @@ def _restore_function(description: Any, reader: Reader) -> Function:
     expect(len(updated) == len(values), "the updates do not match their variables")
     described = field(description, "optimizer", dict | None)
     optimizer = None if described is None else _restore_optimizer(described, reader)
-    # A function goes on training what it trained when it was compiled, whatever has been frozen since.
+    # A function keeps what it trained and its layers' modes from when it was compiled, whatever has been set since.
+    pinned = {numbered(reader.switches, number) for number in field(description, "pinned", list)}
+    modes = {switch: switch.pinned for switch in reader.switches}
+    for switch in modes:
+        switch.pinned = switch in pinned
     trained: set[Tensor] = set(_tensors(reader, description, "trained"))
     frozen = {tensor: tensor._variable.frozen for tensor in optimizer.parameters} if optimizer else {}
     for tensor in frozen:
@@ -114,6 +119,8 @@ def _restore_function(description: Any, reader: Reader) -> Function:
     )
     for tensor, flag in frozen.items():
         tensor._variable.frozen = flag
+    for switch, flag in modes.items():
+        switch.pinned = flag
     return function
 
 

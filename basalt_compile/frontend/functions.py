@@ -9,6 +9,7 @@ from basalt_compile import autodiff
 from basalt_compile.errors import ParameterError
 from basalt_compile.frontend import leaves
 from basalt_compile.frontend.eager import tracing
+from basalt_compile.frontend.modes import current_switch
 from basalt_compile.frontend.tensor import Tensor, lift, node_of
 from basalt_compile.native import context
 from basalt_compile.ops import (
@@ -161,7 +162,7 @@ def dropout(x: Tensor, p: float) -> Tensor:
         raise ParameterError(f"dropout takes a tensor, not {type(x).__name__}")
     with (x._context or context.current()).as_current():
         key = leaves.state(context.current().next_seed(), "dropout_key", "uint64")
-    return _dropout(x, p, key)
+    return _dropout(x, p, key, current_switch.get())
 
 
 def grad(y: Tensor, wrt: Tensor | Sequence[Tensor]) -> Any:

@@ -151,7 +151,7 @@ class Optimizer:
 
     def _adopt(self, state: Mapping[str, Node]) -> None:
         """Go on from the state that another optimizer like this one has reached."""
-        self._state |= {name: typing.cast(StoredTensor, Tensor, derived, lift(node)) for name, node in state.items()}
+        self._state |= {name: typing.cast(StoredTensor, derived(node)) for name, node in state.items()}
         self._programs = Programs()
         self._slot("lr", (), self._dtype)
 
