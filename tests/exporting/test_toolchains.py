@@ -66,6 +66,18 @@ def test_loops_statistics_and_trees_are_as_clean(tmp_path):
     self_test(folder, "-O0", *STRICT, "-fsanitize=address,undefined", "-fno-sanitize-recover=all", compiler=clang)
 
 
+def test_portable_code_uses_whatever_vectors_the_flags_allow(tmp_path):
+    x, target = bc.input("x", ("batch", 160)), bc.input("target", ("batch", 32))
+    result = bc.tanh(x @ models.weight(160, 64)) @ models.weight(64, 32)
+    optimizer = bc.optim.SGD(bc.Graph([x], result).parameters(), lr=0.01)
+    step = bc.compile([x, target], [bc.mse(result, target), result], optimizer=optimizer)
+    folder = step.export(tmp_path, name="broad", max_dims={"batch": 9})
+    self_test(folder, *STRICT, "-O0", "-DBASALT_PLAIN_C")
+    self_test(folder, *STRICT, "-O3", "-march=native")
+    if "#define __AVX2__ " in toolchain().macros:
+        self_test(folder, *STRICT, "-O2", "-mavx2", "-mfma", compiler=needs_program("clang"))
+
+
 def test_c99_without_gnu_vectors(folder):
     self_test(folder, "-O0", *STRICT, "-DBASALT_PLAIN_C")
 
