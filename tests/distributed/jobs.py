@@ -1,6 +1,7 @@
 """What the ranks run: `python jobs.py NAME`."""
 
 import io
+import signal
 import sys
 
 import numpy as np
@@ -120,6 +121,7 @@ JOBS = {
     "fails_at_start": fail_at_start,
     "raises": lambda: leave(lambda: 1 / 0),
     "exits": lambda: leave(lambda: sys.exit(3)),
+    "is_killed": lambda: leave(lambda: signal.raise_signal(signal.SIGKILL)),
     "has_fewer_batches": lambda: leave(lambda: None),
 }
 

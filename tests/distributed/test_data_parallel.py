@@ -38,6 +38,7 @@ def test_two_ranks_match_one_share_state_and_recover_together():
         ("fails_at_start", "no data here"),
         ("raises", "ZeroDivisionError"),
         ("exits", "rank 1 has exited after 2 steps"),
+        ("is_killed", "signal 9"),
         ("has_fewer_batches", "rank 1 has exited after 2 steps"),
     ],
 )
