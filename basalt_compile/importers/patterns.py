@@ -8,6 +8,7 @@ from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node, Op
 from basalt_compile.ops import activations, effects, leaves, normalization, reductions
 from basalt_compile.ops.arithmetic import add, divide, equal, multiply, subtract, where
+from basalt_compile.ops.elementwise import CAST
 from basalt_compile.ops.transcendental import erf, exp, expm1, log, log1p, sqrt
 
 ROUNDING = {"float32": 2e-7, "float64": 1e-15}  # how far a stored √2 may be from the true one
@@ -83,26 +84,34 @@ def log_softmax(x: Node, axis: int) -> Node:
     return shifted - log1p(others + (reductions.sum(peaks, axis, keepdims=True) - 1))
 
 
+def _uncast(node: Node) -> Node:
+    while node.op is CAST:
+        node = node.inputs[0]
+    return node
+
+
 def _softmax(node: Node) -> Node | None:
     """exp(s) / sum(exp(s)) or s - log(sum(exp(s))), where s is x less its maximum along the same axis."""
-    left, right = node.inputs
-    total = right.inputs[0] if node.op is subtract and right.op is log else right
-    if total.op is not reductions.SUM or len(axes := total.attrs["axes"]) != 1 or total.inputs[0].op is not exp:
+    first = _uncast(_uncast(node).inputs[0])
+    first = first.inputs[0] if first.op is exp else first
+    if first.op is not subtract or (peak := _uncast(first.inputs[1])).op is not reductions.MAX:
         return None
-    powers = total.inputs[0]
-    (shifted,) = powers.inputs
-    if shifted.op is not subtract or (peak := shifted.inputs[1]).op is not reductions.MAX:
+    (x,), (axis, *others) = peak.inputs, peak.attrs["axes"]
+    x = x.inputs[0] if x.op is CAST and node.dtype == dtypes.FLOAT16 else x
+    if others or x.dtype != node.dtype:
         return None
-    if (peak.inputs[0], peak.attrs["axes"]) != (shifted.inputs[0], axes):
-        return None
-    if node.op is divide and left is powers:
-        return activations.softmax(peak.inputs[0], axes)
-    return log_softmax(peak.inputs[0], axes[0]) if left is shifted and right.op is log else None
+    shifted = x - reductions.max(x, axis, keepdims=True)
+    total = reductions.sum(exp(shifted), axis, keepdims=True)
+    if node is shifted - log(total):
+        return log_softmax(x, axis)
+    return activations.softmax(x, axis) if node is exp(shifted) / total else None
 
 
 def recognised(node: Node) -> Node:
     """The native operation whose last step this node is, or else the node."""
-    if node.op not in (multiply, divide, subtract) or node.dtype.name not in ROUNDING:
-        return node
-    native = _softmax(node) if node.op is subtract else _layer_norm(node) or _gelu(node) or _softmax(node)
+    native = None
+    if node.dtype.kind == "f" and _uncast(node).op is subtract:
+        native = _softmax(node)
+    elif node.op in (multiply, divide) and node.dtype.name in ROUNDING:
+        native = _layer_norm(node) or _gelu(node) or _softmax(node)
     return native if native is not None and native.shape == node.shape else node

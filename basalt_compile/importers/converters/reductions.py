@@ -18,6 +18,7 @@ from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.transcendental import log, sqrt
 
 Axes = tuple[int, ...]
+LARGEST_FLOAT16 = 65504
 
 
 def _sum(x: Node, axes: Axes) -> Node:
@@ -76,6 +77,10 @@ def _hardmax(x: Node, axis: int) -> Node:
     return cast(equal(reductions.argmax(x, axis, keepdims=True), views.positions(x.shape, axis)), x.dtype)
 
 
+def _sum_fits(length: sizes.Size) -> bool:
+    return isinstance(length, int) and length <= LARGEST_FLOAT16
+
+
 @converter("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(call: Call, x: Node) -> Node:
     """Before opset 13, these work on all axes from `axis` on."""
@@ -83,6 +88,8 @@ def _softmax(call: Call, x: Node) -> Node:
     function, axis = functions[call.operator], shapes.as_axis(call["axis"], x.rank, call.operator)
     if x.count == 0:
         return x
+    if (call.operator, x.dtype) == ("Softmax", dtypes.FLOAT16) and call.opset >= 13 and _sum_fits(x.shape[axis]):
+        return call.expand()[0]  # the standard's body rounds each step to float16
     rows = x if call.opset >= 13 else views.reshape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
     return views.reshape(function(rows, axis), x.shape)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -20,7 +21,7 @@ from basalt_compile.ops import arithmetic, indexing, leaves, reductions, slicing
 from basalt_compile.ops.arithmetic import absolute, ceil, clip, floor, where
 from basalt_compile.ops.elementwise import as_node, cast
 
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[Node], Node]] = {
     "round_prefer_floor": lambda at: ceil(at - 0.5),
     "round_prefer_ceil": lambda at: floor(at + 0.5),
     "floor": floor,

@@ -27,10 +27,10 @@ def _transform(x: Node, length: int, *, inverse: bool, onesided: bool) -> Node:
     samples, parts = (known.fixed(size, "the signal's length") for size in x.shape[-2:])
     turns = np.outer(np.arange(samples), np.arange(given)) % length / length
     roots = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
-    if inverse and onesided:  # each frequency but the first and the middle one also stands for its mirror image
+    if inverse:  # each frequency but the first and the middle one also stands for its mirror image
         roots[1 : (length + 1) // 2] *= 2
     by_part = np.stack([roots, 1j * roots][:parts], 1)
-    table = np.stack([by_part.real] if inverse and onesided else [by_part.real, by_part.imag], -1)
+    table = np.stack([by_part.real] if inverse else [by_part.real, by_part.imag], -1)
     return cast(contraction.contract(x, leaves.constant(table, dtypes.FLOAT64, copy=False), 0, 2), x.dtype)
 
 
@@ -38,8 +38,10 @@ def _transform(x: Node, length: int, *, inverse: bool, onesided: bool) -> Node:
 def _dft(call: Call, x: Node, length: Node | None = None, axis: Node | None = None) -> Node:
     along = shapes.as_axis(known.integers(axis, "the axis")[0] if axis else call.get("axis", -2), x.rank, "DFT")
     inverse, onesided = bool(call["inverse"]), bool(call["onesided"])
+    if inverse and not onesided:
+        raise UnsupportedError("of the inverse transforms, only the one-sided one is supported")
     count = known.fixed(x.shape[along], "the signal's length")
-    count = known.integers(length, "the length")[0] if length else 2 * (count - 1) if inverse and onesided else count
+    count = known.integers(length, "the length")[0] if length else 2 * (count - 1) if inverse else count
     return views.moveaxis(
         _transform(views.moveaxis(x, along, -2), count, inverse=inverse, onesided=onesided), -2, along
     )

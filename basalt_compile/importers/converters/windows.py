@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from basalt_compile.errors import ParameterError, ShapeError
+from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
@@ -118,7 +118,18 @@ def _max_pool(call: Call, x: Node) -> list[Node]:
 
 @converter("AveragePool")
 def _average_pool(call: Call, x: Node) -> Node:
-    return pooling.avg_pool(x, **_pool_options(call, x), count_include_pad=bool(call["count_include_pad"]))
+    """What `ceil_mode` makes a window overhang is not counted, as in PyTorch and ONNX Runtime."""
+    options = _pool_options(call, x)
+    if call["count_include_pad"] and max(options["dilation"]) > 1:
+        _, asked, whole = pooling.plan(call.operator, x, **options)
+        if any(
+            total != given and sizes.never_negative(total - given)
+            for (_, given), (_, total) in zip(asked, whole, strict=True)
+        ):
+            raise UnsupportedError(
+                "runtimes disagree on count_include_pad where a dilated window overhangs the padding"
+            )
+    return pooling.avg_pool(x, **options, count_include_pad=bool(call["count_include_pad"]))
 
 
 @converter("LpPool")
