@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from basalt_compile.errors import GraphError, ParameterError, ShapeError
+from basalt_compile.frontend import drawing
 from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived, node_of
 from basalt_compile.graph import validation, walk
 from basalt_compile.graph.node import Node
@@ -124,6 +126,27 @@ class Graph:
         return self._packaged(
             [derived(node, [*operands, *self._outputs]) for node in self._apply(*map(node_of, operands))]
         )
+
+    @property
+    def _named_outputs(self) -> dict[str, Node]:
+        names = self._output_names or [f"output {index}" for index in range(len(self._outputs))]
+        return dict(zip(names, self._output_nodes, strict=True))
+
+    def summary(self) -> str:
+        """A table of the inputs, parameters, states and outputs, with totals and a count of each operation."""
+        return drawing.summary(self._input_nodes, self._named_outputs)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        return drawing.to_dot(drawing.boxes(self._input_nodes, self._named_outputs))
+
+    def _repr_svg_(self) -> str | None:
+        """What a notebook shows; for a graph that is too large to draw, it falls back to `repr`."""
+        boxes = drawing.boxes(self._input_nodes, self._named_outputs)
+        return drawing.to_svg(boxes) if len(boxes) <= drawing.MOST_BOXES else None
+
+    def __reduce__(self) -> Any:
+        return importlib.import_module("basalt_compile.saving").pickled(self)  # a layer above this one
 
     def __repr__(self) -> str:
         return f"Graph({list(self._input_nodes)} -> {list(self._output_nodes)})"

@@ -1,0 +1,96 @@
+"""A data set, in any of the forms that `fit` takes, as the arguments of one call after another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from basalt_compile.errors import ParameterError, ShapeError
+from basalt_compile.frontend.graph import Graph
+from basalt_compile.graph.shapes import as_integer
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__")
+
+
+def _arguments(graph: Graph, value: Any) -> list[Any]:
+    """An array for each input, from a tuple, a dict by name, or a lone array."""
+    if isinstance(value, Mapping):
+        return graph._in_order((), value)
+    return graph._in_order(value if isinstance(value, tuple | list) else [value], {})
+
+
+def rows_in(batch: Sequence[Any]) -> int:
+    """How much a batch weighs in an average."""
+    return next((len(array) for array in batch if np.ndim(array)), 1)
+
+
+class Rows:
+    """Arrays in memory, cut along their first axis. With a generator, each pass takes them in a new order."""
+
+    def __init__(self, graph: Graph, data: Any, batch_size: Any, shuffler: np.random.Generator | None) -> None:
+        if batch_size is None or as_integer(batch_size, "batch_size") < 1:
+            raise ParameterError(f"arrays need a batch_size of at least 1, not {batch_size}")
+        self._arrays = [np.asanyarray(array) for array in _arguments(graph, data)]
+        self._size, self._shuffler = int(batch_size), shuffler
+        lengths = {array.shape[:1] for array in self._arrays}
+        if len(lengths) != 1 or lengths == {()}:
+            given = ", ".join(f"{x.name!r} is {a.shape}" for x, a in zip(graph.inputs, self._arrays, strict=True))
+            raise ShapeError(f"the arrays must have equally many rows, but {given}")
+        self._rows = len(self._arrays[0])
+        sizes = {min(self._size, self._rows), self._rows % self._size or self._size}
+        for x in graph.inputs:
+            if self._rows and x.ndim and isinstance(x.shape[0], int) and sizes != {x.shape[0]}:
+                raise ShapeError(
+                    f"the input {x.name!r} takes exactly {x.shape[0]} rows, but {self._rows} rows make batches of "
+                    f'{" and ".join(map(str, sorted(sizes, reverse=True)))}: name its first dimension, as "batch"'
+                )
+
+    def __len__(self) -> int:
+        return -(-self._rows // self._size)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        order = self._shuffler.permutation(self._rows) if self._shuffler else None
+        for start in range(0, self._rows, self._size):
+            rows = slice(start, start + self._size)
+            yield [array[rows if order is None else order[rows]] for array in self._arrays]
+
+
+class Batches:
+    """One pass after another over a data set. `count` is the number of batches in a pass, once that is known."""
+
+    def __init__(
+        self, graph: Graph, data: Any, what: str, passes: int, batch_size: Any, shuffler: np.random.Generator | None
+    ) -> None:
+        self._graph, self._what = graph, what
+        if self._holds_arrays(data):
+            data = Rows(graph, data, batch_size, shuffler)
+        elif not isinstance(data, Iterable) or isinstance(data, str | bytes):
+            raise ParameterError(f"{what} must be a tuple of arrays, or batches, not {type(data).__name__}")
+        elif isinstance(data, Iterator) and passes > 1:
+            raise ParameterError(
+                f"{what} is an iterator, which would be empty after the first of {passes} epochs: give a list, or an "
+                "object whose __iter__ starts anew"
+            )
+        self._source: Iterable[Any] = data
+        self.count = len(data) if isinstance(data, Rows | Sequence) else None
+
+    def _holds_arrays(self, data: Any) -> bool:
+        if isinstance(data, tuple):
+            return not all(isinstance(item, tuple | Mapping) for item in data)
+        if isinstance(data, list):  # a bare array can be a batch only where there is one input
+            return len(self._graph.inputs) > 1 and any(map(_is_array, data))
+        return isinstance(data, Mapping) or _is_array(data)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        count = 0
+        for batch in self._source:
+            count += 1
+            yield batch if isinstance(self._source, Rows) else _arguments(self._graph, batch)
+        if not count:
+            advice = ": its __iter__ must start anew for each epoch" if self.count else ""
+            raise ParameterError(f"{self._what} gave no batches{advice}")
+        self.count = count
