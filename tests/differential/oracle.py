@@ -20,6 +20,7 @@ EITHER_ZERO = {"max", "min", "maximum", "minimum", "first_max", "sign"}  # of 0.
 EXACT = {
     *("add", "subtract", "multiply", "divide", "sqrt", "negative", "abs", "relu", "where", "cast", "gather"),
     *("floor", "ceil", "trunc", "rint", "floor_divide", "remainder", "fmod", "hash_uniform"),
+    *("bits_as_float32", "bits_as_float64"),
 }
 
 

@@ -23,6 +23,20 @@ def test_bytes(shape):
         bc.input("x", shape)
 
 
+def test_named_sizes_whose_product_overflows():
+    x = bc.input("x", ("n",))
+    f = bc.compile([x], bc.broadcast_to(x, ("n",) * 4).sum())
+    with pytest.raises(bc.OutOfMemoryError, match="use smaller inputs"):
+        f(np.ones(2**16))
+    assert f(np.ones(3)) == 81
+
+
+def test_a_result_that_no_machine_holds():
+    x = bc.input("x", ("n",))
+    with pytest.raises(bc.OutOfMemoryError):
+        bc.compile([x], x[:, None, None] * x[:, None] * x)(np.ones(30_000))
+
+
 def test_nodes(monkeypatch):
     monkeypatch.setattr(validation, "MAX_NODES", 100)
     y = x = bc.input("x", ())

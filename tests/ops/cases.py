@@ -46,6 +46,7 @@ LIBM = calls("bc.{}(a)", "expm1 sin cos sinh cosh arctan arcsinh") + (
     "; bc.log2(abs(a)); bc.log10(abs(a)); bc.arccosh(a * a + 2); bc.arctan2(a, b); abs(a) ** b; a ** 2; a ** -1; "
     + calls("bc.{}(a / 8)", "tan arcsin arccos arctanh")
 )
+BITCAST = "lift(ops.bits.bitcast)(lift(ops.bits.bitcast)(a, np.dtype('{}')) >> 1, np.dtype('{}'))"
 REDUCTIONS = "sum max min prod mean var argmax argmin"
 
 # Their C differs between targets.
@@ -125,6 +126,8 @@ SCALAR_CASES = [
         *((4, 5), (3, 5)),
         dtype="int32",
     ),
+    *cases(BITCAST.format("int32", "float32"), ROW, special=True),
+    *cases(BITCAST.format("uint64", "float64"), ROW, dtype="float64"),
     *cases("a * b", ROW, ROW, kind="state"),
     *cases("bc.stop_gradient(bc.floor(a)) * a; lift(lambda x: ops.effects.by_mode(-x, x * x))(a)", ROW),
     *cases("lift(ops.effects.with_update)(a, b, b + 1) * a", ROW, (2,), kind="state"),

@@ -1,12 +1,14 @@
 """Every primitive against its NumPy reference and against finite differences."""
 
+import os
+
 import numpy as np
 import pytest
 
 import basalt_compile as bc
-from basalt_compile import ops, passes
+from basalt_compile import passes
 from basalt_compile.graph import walk
-from basalt_compile.graph.node import OPS, Op
+from basalt_compile.graph.node import OPS
 from basalt_compile.ops import reference
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.targets import TARGETS
@@ -15,7 +17,8 @@ from tests.differential.scripts import Build
 from tests.ops.cases import CASES, SCALAR_CASES, VECTOR_CASES
 from tests.support import needs_program
 
-TESTED_ELSEWHERE = ("scan", "scan_gradient", "forest")  # modules of `ops` whose primitives have suites of their own
+# Loops and forests have suites of their own.
+TESTED_ELSEWHERE = {"loop", "closed_loop", "scan", "step_variable", "step_input", "final", "stacked", "forest"}
 SMOOTH = [case for case in CASES if case.dtype == "float32" and not case.special]
 
 
@@ -37,18 +40,18 @@ def test_the_cases_cover_every_primitive():
         computation = Computation(inputs, tuple(output._node for output in build.outputs))
         for stage in (computation, *passes.lower(computation, Options(TARGETS["avx2"]))):
             seen |= {node.op.name for node in walk.ordered(stage.roots)}
-    modules = [module for name, module in vars(ops).items() if name in TESTED_ELSEWHERE]
-    seen |= {op.name for module in modules for op in vars(module).values() if isinstance(op, Op)}
-    assert set(OPS) - seen == set()
+    assert sorted(set(OPS) - seen - TESTED_ELSEWHERE) == []
 
 
 @pytest.mark.parametrize("compiler", ["cc", "clang"])
 @pytest.mark.parametrize("target", [*TARGETS, "plain"])
 def test_vector_cases(target, compiler, monkeypatch):
     monkeypatch.setenv("CC", needs_program(compiler))
+    cases = VECTOR_CASES
     if target == "plain":
         monkeypatch.setenv("CFLAGS", "-DBASALT_PLAIN_C")
-    assert_right([case.script() for case in VECTOR_CASES], "portable" if target == "plain" else target)
+        cases = cases[:: 1 if os.environ.get("CI") else 5]  # gcc takes six times as long over this form
+    assert_right([case.script() for case in cases], "portable" if target == "plain" else target)
 
 
 @pytest.mark.parametrize("compiler", ["cc", "clang"])
