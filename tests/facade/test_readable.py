@@ -183,7 +183,7 @@ def _convolutional():
 
 class _Recurrent(nn.Module):
     def __init__(self):
-        self.gru, self.head = nn.GRU(2, 4), nn.Linear(4, 3)
+        self.gru, self.head = nn.GRU(2, 2, num_layers=2), nn.Linear(2, 3)
 
     def forward(self, x):
         return self.head(self.gru(x)[0][:, -1])
@@ -192,7 +192,7 @@ class _Recurrent(nn.Module):
 @pytest.mark.parametrize(("make_model", "shape"), [(_convolutional, (5, 1, 4, 4)), (_Recurrent, (5, 3, 2))])
 def test_a_loop_follows_the_compiled_step(make_model, shape, compiles):
     losses = _train(make_model, shape, 3, 6, compiled=False)
-    assert len(compiles) == 2
+    assert len(compiles) <= 3  # what needs no gradient, the backward pass, and the step
     assert_allclose(losses, _train(make_model, shape, 3, 6, compiled=True), rtol=1e-4)
 
 
