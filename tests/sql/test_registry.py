@@ -1,8 +1,10 @@
 import contextlib
+import shutil
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,3 +158,16 @@ def test_places_that_cannot_hold_a_registry(tmp_path):
     for place in (":memory:", "", "mysql://", "dbname=models", None):
         with pytest.raises(bc.ParameterError, match="a registry needs"):
             sql.Registry(place)
+
+
+def test_a_registry_of_schema_version_1_opens_whole(tmp_path):
+    """Users hold files like this one, so it must never be made anew."""
+    registry = sql.Registry(shutil.copy(Path(__file__).with_name("registry_v1.sqlite"), tmp_path))
+    assert [(e.name, e.version, e.framework_version, e.data_version, e.metrics) for e in registry.list()] == [
+        ("prices", "1", "0.1.0", "2024-06", {"rmse": 0.5}),
+        ("prices", "2.0", "0.1.0", None, {}),
+    ]
+    assert bc.compile(registry.load("prices", 1))([[10, 1]]) == 12
+    assert registry.load("prices")([[10, 1]]) == 34
+    registry.register("prices", 3, scaling(2))
+    assert factor_of(registry.load("prices")) == 2
