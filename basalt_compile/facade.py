@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import importlib
+import inspect
 import math
 import threading
 import weakref
@@ -121,14 +121,15 @@ class RecordedGraph:
 def _in_context(make: Callable[..., Made]) -> Callable[..., Made]:
     """A method that calls `make` in its object's context, which every argument must belong to."""
 
-    @functools.wraps(make, assigned=("__doc__",), updated=())
     def method(self: Basalt, /, *args: Any, **kwargs: Any) -> Made:
         with self._context.as_current():
             made = make(*args, **kwargs)
         self._check_owned(made)
         return made
 
-    del method.__wrapped__  # or its signature would lose its first argument to `self`
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(method)["__signature__"] = inspect.Signature([own, *inspect.signature(make).parameters.values()])
+    method.__doc__ = make.__doc__
     return method
 
 
