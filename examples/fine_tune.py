@@ -1,57 +1,58 @@
-"""Train a classifier in Python, fine-tune its last layer from a C program, and read the result back.
+"""Fine-tune a PyTorch network in Basalt, and export its training step as C: python examples/fine_tune.py.
 
-The data is made up: four gestures, as a new sensor with a gain and an offset of its own would see them.
-fine_tune.c, beside this file, is what would run on the device. Give a folder as the argument to keep the files.
+The network learns scikit-learn's digits in PyTorch. Then the digits come mirrored, and Basalt adapts it to them.
+It needs the `torch` and `sklearn` extras.
 """
 
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
 import numpy as np
+import torch
+from sklearn.datasets import load_digits
 
 import basalt_compile as bc
-from basalt_compile import nn, optim
+from basalt_compile import optim
 
-BATCH, FEATURES, CLASSES, BATCHES = 16, 12, 4, 16
-rng = np.random.default_rng(0)
-gestures = rng.normal(size=(CLASSES, FEATURES))
+TRAINING_ROWS = 1500
 
 
-def record(batches: int, gain: np.ndarray | float = 1, offset: np.ndarray | float = 0) -> np.ndarray:
-    """Labelled readings, laid out as the `struct batch` of fine_tune.c."""
-    data = np.empty(batches, [("readings", "f4", (BATCH, FEATURES)), ("labels", "i8", BATCH)])
-    data["labels"] = rng.integers(0, CLASSES, (batches, BATCH))
-    data["readings"] = (gestures[data["labels"]] + rng.normal(0, 0.5, data["readings"].shape)) * gain + offset
-    return data
+def pretrained(images: np.ndarray, labels: np.ndarray) -> torch.nn.Module:
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(
+        torch.nn.Conv2d(1, 8, 3, padding=1), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(512, 10)
+    )
+    optimizer = torch.optim.Adam(net.parameters(), lr=1e-2)
+    for _ in range(40):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(net(torch.tensor(images)), torch.tensor(labels)).backward()
+        optimizer.step()
+    return net
 
 
-def main(folder: Path) -> None:
-    readings, labels = bc.input("readings", ("batch", FEATURES)), bc.input("labels", ("batch",), "int64")
-    body, head = nn.Sequential(nn.Linear(FEATURES, 48), nn.ReLU()), nn.Linear(48, CLASSES)
-    logits = head(body(readings))
-    loss = bc.cross_entropy(logits, labels)
-    pretrain = bc.compile([readings, labels], loss, optimizer=optim.Adam(body.parameters() + head.parameters(), 3e-3))
-    for batch in record(300):
-        pretrain(batch["readings"], batch["labels"])
+def main() -> None:
+    digits = load_digits()
+    order = np.random.default_rng(0).permutation(len(digits.target))
+    images, targets = (digits.images[order, None] / 16).astype("float32"), digits.target[order]
+    net = pretrained(images[:TRAINING_ROWS], targets[:TRAINING_ROWS])
 
-    # Only the head is trained from now on, so the body stays in flash and costs no gradients.
-    train = bc.compile([readings, labels], {"loss": loss}, optimizer=optim.SGD(head.parameters(), 0.05, momentum=0.9))
-    predict = bc.compile([readings], logits.argmax(-1))
-    bc.export({"predict": predict, "train": train}, folder, name="gestures", max_dims={"batch": BATCH})
+    model = bc.from_torch(net, (images[:2],), dynamic_shapes=({0: "batch"},), trainable=True)
+    labels = bc.input("labels", ("batch",), "int64")
+    loss = bc.cross_entropy(model.outputs[0], labels)
+    step = bc.compile([*model.inputs, labels], loss, optimizer=optim.AdamW(model.parameters(), lr=1e-2))
+    predict = bc.compile(model)  # shares the weights that `step` trains
 
-    recordings = record(2 * BATCHES, gain=rng.uniform(0.3, 1.5, FEATURES), offset=rng.normal(0, 2, FEATURES))
-    recordings.tofile(folder / "recordings.bin")
-    program = Path(__file__).resolve().with_suffix(".c")
-    subprocess.run(["cc", "-O2", "-I.", program, "gestures.c", "-lm", "-o", "fine_tune"], cwd=folder, check=True)
-    subprocess.run(["./fine_tune"], cwd=folder, check=True)
+    mirrored = images[..., ::-1]
 
-    train.load_state(folder / "state.bin")
-    right = [predict(batch["readings"]) == batch["labels"] for batch in recordings[BATCHES:]]
-    print(f"accuracy back in Python: {np.mean(right):.3f}")
+    def accuracy() -> float:
+        return (predict(mirrored[TRAINING_ROWS:]).argmax(-1) == targets[TRAINING_ROWS:]).mean()
+
+    print(f"accuracy on mirrored digits, as imported: {accuracy():.3f}")
+    for _ in range(5):
+        for start in range(0, TRAINING_ROWS, 50):
+            step(mirrored[start : start + 50], targets[start : start + 50])
+    print(f"accuracy on mirrored digits, fine-tuned: {accuracy():.3f}")
+
+    bundle = bc.export({"predict": predict, "train": step}, "build/fine_tune", name="digits", max_dims={"batch": 50})
+    print(f"exported to {bundle}")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(sys.argv[1] if sys.argv[1:] else temporary))
+    main()

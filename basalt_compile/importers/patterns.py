@@ -7,9 +7,9 @@ import math
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node, Op
 from basalt_compile.ops import activations, effects, leaves, normalization, reductions
-from basalt_compile.ops.arithmetic import add, divide, equal, multiply, subtract, where
-from basalt_compile.ops.elementwise import CAST
-from basalt_compile.ops.transcendental import erf, exp, expm1, log, log1p, sqrt
+from basalt_compile.ops.arithmetic import add, divide, equal, multiply, subtract
+from basalt_compile.ops.elementwise import CAST, cast, in_floats
+from basalt_compile.ops.transcendental import erf, exp, log, log1p, sqrt
 
 ROUNDING = {"float32": 2e-7, "float64": 1e-15}  # how far a stored √2 may be from the true one
 
@@ -75,13 +75,15 @@ def _layer_norm(node: Node) -> Node | None:
 
 
 def log_softmax(x: Node, axis: int) -> Node:
-    """The logarithm of the softmax. In float64 it keeps that of a probability too near 1 to be told from it."""
-    if x.dtype != dtypes.FLOAT64:
-        return activations.log_softmax(x, axis)
-    shifted = x - reductions.max(effects.stop_gradient(x), axis, keepdims=True)
-    peaks = equal(shifted, 0)
-    others = reductions.sum(where(peaks, expm1(shifted), exp(shifted)), axis, keepdims=True)
-    return shifted - log1p(others + (reductions.sum(peaks, axis, keepdims=True) - 1))
+    """The logarithm of the softmax, which the standard wants kept for a probability too near 1 to be told from it."""
+
+    def logarithm(x: Node) -> Node:
+        shifted = x - reductions.max(effects.stop_gradient(x), axis, keepdims=True)
+        peaks = cast(equal(shifted, 0), x.dtype)
+        others, count = (reductions.sum(terms, axis, keepdims=True) for terms in (exp(shifted) - peaks, peaks))
+        return shifted - log1p(others + (count - 1))
+
+    return in_floats(x, logarithm)
 
 
 def _uncast(node: Node) -> Node:

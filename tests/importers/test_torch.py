@@ -1,0 +1,87 @@
+import io
+
+import numpy as np
+import pytest
+
+import basalt_compile as bc
+from tests.support import ROOT, needs_module, run_python
+
+torch = needs_module("torch")
+needs_module("onnxscript")
+nn = torch.nn
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def vision():
+    net = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Hardswish(), nn.AvgPool2d(3, 2, ceil_mode=True)),
+        *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.GroupNorm(2, 8), nn.MaxPool2d(2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4), nn.LogSoftmax(-1)),
+    )
+    net(torch.randn(4, 3, 10, 10))  # so that batch norm has statistics
+    return net, lambda batch, side: torch.randn(batch, 3, 10, 10), {0: "batch"}
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(20, 16), nn.Embedding(32, 16)
+        self.norm, self.mix, self.out = nn.LayerNorm(16), nn.Linear(16, 48), nn.Linear(16, 20, bias=False)
+        self.out.weight = self.words.weight
+
+    def forward(self, ids):
+        batch, length = ids.shape
+        h = self.words(ids) + self.places(torch.arange(length))
+        q, k, v = (part.view(batch, length, 2, 8).transpose(1, 2) for part in self.mix(self.norm(h)).split(16, -1))
+        seen = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(nn.functional.gelu(h + seen.transpose(1, 2).reshape(batch, length, 16)))[:, -1]
+
+
+def text():
+    return Text(), lambda batch, length: torch.randint(20, (batch, length)), {0: "batch", 1: "length"}
+
+
+def assert_close(found, wanted):
+    wanted = wanted.detach().numpy()
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4 * np.ptp(wanted) + 1e-6)
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+@pytest.mark.parametrize("build", [vision, text])
+def test_both_exporters_give_graphs_with_free_sizes(build, exporter):
+    torch.manual_seed(0)
+    net, draw, free = build()
+    if exporter == "dynamo":
+        graph = bc.from_torch(net, (draw(2, 5),), dynamic_shapes=(free,))
+        assert net.training
+    else:
+        file = io.BytesIO()
+        torch.onnx.export(net, (draw(2, 5),), file, dynamo=False, input_names=["x"], dynamic_axes={"x": free})
+        graph = bc.from_onnx(file.getvalue())
+    function = bc.compile(graph)
+    for x in (draw(1, 1), draw(3, 9)):
+        assert_close(function(x.numpy()), net.eval()(x))
+
+
+@pytest.mark.parametrize("build", [vision, text])
+def test_gradients_match_pytorchs(build):
+    torch.manual_seed(0)
+    net, draw, _ = build()
+    x = draw(3, 6)
+    graph, y = bc.from_torch(net.eval(), x, trainable=True), net(x)
+    direction = torch.randn_like(y)
+    (y * direction).sum().backward()
+    weights, named = graph.parameters(), dict(net.named_parameters(remove_duplicate=False))
+    assert len(weights) == len(list(net.parameters()))
+    gradients = bc.grad((graph.outputs[0] * direction.numpy()).sum(), weights)
+    for weight, found in zip(weights, bc.compile(graph.inputs, gradients)(x.numpy()), strict=True):
+        assert_close(found, named[weight.name].grad)
+
+
+def test_the_fine_tuning_example_learns_and_exports(tmp_path):
+    needs_module("sklearn")
+    printed = run_python(ROOT / "examples" / "fine_tune.py", cwd=tmp_path)
+    before, after = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("accuracy"))
+    assert before < 0.6 < 0.85 < after
+    assert list((tmp_path / "build" / "fine_tune").glob("*.c"))
