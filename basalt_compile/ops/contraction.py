@@ -89,6 +89,8 @@ def _parse(subscripts: str, operands: Sequence[Node]) -> tuple[list[list[str]], 
         spare = rank - len(before + after) if ellipsis else 0
         return [*before, *(str(index) for index in range(spare, 0, -1)), *after]
 
+    if not isinstance(subscripts, str):
+        raise ParameterError("einsum: the first argument must be the subscripts, such as 'ij,jk->ik'")
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(operands):

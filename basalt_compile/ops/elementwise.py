@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -35,8 +37,15 @@ class Elementwise(Op):
     cost: int = 1
     conditions: int = 0  # how many leading operands are bool, and stay out of the promotion
 
+    @functools.cached_property
+    def arity(self) -> int:
+        """The number of operands."""
+        return len(set(re.findall(r"\{(\d)\}", " ".join(self.c.values()))))
+
     def __call__(self, *operands: Any) -> Node:
         """Apply the primitive."""
+        if len(operands) != self.arity:
+            raise ParameterError(f"{self.name} takes {self.arity} operand{'s' * (self.arity > 1)}, not {len(operands)}")
         conditions = [as_node(operand, dtypes.BOOL) for operand in operands[: self.conditions]]
         values = operands[self.conditions :]
         stored = common_dtype(values)
@@ -99,6 +108,8 @@ def common_dtype(values: Sequence[Any]) -> DType:
     weak = [value for value in values if not isinstance(value, Node | bool | np.bool_)]
     if any(not isinstance(value, numbers.Integral | Symbolic) for value in weak):
         return dtypes.floating(dtype)
+    if dtype.kind != "f" and dtype.itemsize < 4 and any(isinstance(value, Symbolic) for value in weak):
+        return dtypes.INT64  # whether the size fits cannot be known yet
     return dtypes.INT64 if weak and dtype == dtypes.BOOL else dtype
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any, Protocol
 
 import numpy as np
@@ -94,6 +95,8 @@ def scalar(value: Any, dtype: DType) -> Node:
     """A Python number or a size as a rank-0 node of the given dtype."""
     if isinstance(value, Symbolic):
         return SIZE.make(size=value, dtype=dtype)
+    if np.asarray(value).dtype.kind not in "biuf" and not isinstance(value, numbers.Real):
+        raise ParameterError(f"a value of {dtype} must be a real number, not {value!r}")
     if dtype.kind == "f":
         return constant(float(value), dtype)
     lowest, highest = dtypes.extremes(dtype)

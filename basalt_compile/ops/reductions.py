@@ -52,7 +52,7 @@ def _product_gradient(g: Node, y: Node, x: Node) -> Node:
     # A lone zero stays in the others' product, so that the second derivative is right too.
     lone = where(equal(zeros, 0), 1, where(equal(zeros, 1), SUM.make(where(zero, x, 0), **y.attrs), 0))
     safe = where(zero, 1, x)
-    return g * PROD.make(safe, **y.attrs) * where(zero, cast(equal(zeros, 1), g.dtype), lone / safe)
+    return g * (PROD.make(safe, **y.attrs) / safe) * where(zero, cast(equal(zeros, 1), g.dtype), lone)
 
 
 def _reduction(name: str, combine: Elementwise, identity: Callable[[DType], Any], **rules: Any) -> Reduction:
@@ -137,7 +137,7 @@ def var(x: Node, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) ->
         count, centred = _count(x, axis, "var"), x - mean(x, axis, keepdims=True)
         rest = stop_gradient(sum(centred, axis, keepdims=keepdims))  # 0, but for the rounding of the mean
         squares = sum(centred * centred, axis, keepdims=keepdims) - rest * (rest / count)
-        return where(squares < 0, 0, squares) / sizes.maximum(count - ddof, 0)
+        return where(squares < 0, 0, squares) / sizes.maximum(count - shapes.as_integer(ddof, "ddof"), 0)
 
     return in_floats(x, variance)
 

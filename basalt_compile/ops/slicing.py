@@ -111,10 +111,10 @@ def getitem(x: Node, key: Any) -> Node:
     return _gather_axes(x, chosen, places[-1] - places[0] == len(places) - 1) if chosen else x
 
 
-def split(x: Node, indices_or_sections: int | Sequence[Size], axis: int = 0) -> list[Node]:
+def split(x: Node, indices_or_sections: Any, axis: int = 0) -> list[Node]:
     """`x` cut along an axis: into that many equal parts, or before each of those positions."""
     axis = shapes.as_axis(axis, x.rank, "split")
-    if isinstance(indices_or_sections, Sequence | np.ndarray):
+    if isinstance(indices_or_sections, Sequence) or np.ndim(indices_or_sections):
         bounds = [None, *shapes.as_sizes(indices_or_sections), None]
         return [slice_range(x, axis, start, stop) for start, stop in itertools.pairwise(bounds)]
     sections, length = shapes.as_integer(indices_or_sections, "split: the number of sections"), x.shape[axis]
@@ -175,6 +175,8 @@ def repeat(x: Node, repeats: Size, axis: int | None = None) -> Node:
     if axis is None:
         x, axis = views.reshape(x, (x.count,)), 0
     axis, count = shapes.as_axis(axis, x.rank, "repeat"), shapes.as_size(repeats)
+    if isinstance(count, int) and count < 0:
+        raise ParameterError(f"repeat: the number of repeats must not be negative, but is {count}")
     repeated = views.broadcast_to(views.expand_dims(x, axis + 1), shapes.replaced(x.shape, axis, x.shape[axis], count))
     return views.reshape(repeated, shapes.replaced(x.shape, axis, x.shape[axis] * count))
 
