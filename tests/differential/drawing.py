@@ -281,7 +281,38 @@ def scripts(draw):
     return writer.finish()
 
 
-def draw_scripts(seed, count):
+@st.composite
+def large_products(draw):
+    """A matrix product or a convolution that is large enough for panels, blocks, packing and many tasks."""
+
+    def pick(options):
+        return draw(st.sampled_from(options))
+
+    kind, rest = pick(["feed", "parameter", "state"]), pick(["", " + t3", " * t3 + 1"])
+    if draw(st.booleans()):
+        lengths = [161, 1, 7, 64, 96, 257, 385, 513, 1030, 2048, 4099]
+        rows, depth, columns = draw(st.tuples(*[st.sampled_from(lengths)] * 3).filter(lambda s: math.prod(s) < 4e7))
+        sizes, named = [rows, depth, columns], pick([0, None, 1, 2])
+        lines = [f'n = dimension("n", {sizes[named or 0]}, {pick([1, 5, 50])})']
+        rows, depth, columns = ("n" if axis == named else size for axis, size in enumerate(sizes))
+        for seed, (height, width), leaf in ((1, (rows, depth), "feed"), (2, (depth, columns), kind)):
+            shape, view = pick([(f"{height}, {width}", ""), (f"{width}, {height}", ".T")])
+            lines.append(f't{seed} = {"feed" if "n" in shape else leaf}({seed}, ({shape}), "float32"){view}')
+        lines += [f't3 = feed(3, ({columns},), "float32")', f"t4 = t1 @ t2{rest}"]
+    else:
+        inputs, outputs, taps = pick([32, 3, 48, 70]), pick([64, 10, 33, 130]), pick([3, 1, 3, 5])
+        sides, stride = (pick([14, 7, 23]), pick([16, 9, 30])), pick([1, 1, 2])
+        lines = [
+            f'n = dimension("n", {pick([2, 1])}, {pick([1, 3, 0])})',
+            f't1 = feed(1, (n, {inputs}, *{sides}), "float32")',
+            f't2 = {kind}(2, {(outputs, inputs, taps, taps)}, "float32")',
+            f't3 = feed(3, ({outputs}, 1, 1), "float32")',
+            f"t4 = bc.conv2d(t1, t2, stride={stride}, padding={pick([taps // 2, 0])}){rest}",
+        ]
+    return "\n".join([*lines, "output(t4)", *pick([[], ["gradients(t4)"]])])
+
+
+def draw_scripts(seed, count, strategy=scripts):
     """`count` different valid scripts. They are only collected here, since many share one run of the C compiler."""
     found = {}
 
@@ -300,5 +331,5 @@ def draw_scripts(seed, count):
     )
     seeds = itertools.count(seed * 1000)
     while len(found) < count:
-        hypothesis.seed(next(seeds))(settings(hypothesis.given(scripts())(collect)))()
+        hypothesis.seed(next(seeds))(settings(hypothesis.given(strategy())(collect)))()
     return list(found.values())[-count:]

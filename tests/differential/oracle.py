@@ -48,6 +48,8 @@ def _noisy(node, operands, rng):
         return value * np.nan  # the squares overflow, which the reference's float64 hides
     if name in SUMS:
         scale = reference.apply(node, [np.abs(x) if x.dtype.kind == "f" else x for x in operands], {})
+        if any((np.isfinite(x) & (np.abs(x) > np.sqrt(np.finfo(node.dtype).max))).any() for x in operands):
+            value = np.where(np.isinf(scale), np.nan, value)  # a partial sum may overflow, either way
     if name not in EITHER_ZERO:
         value = _shaken(value, np.asarray(np.abs(scale) + 1) if name in ABSOLUTE else scale, rng)
     return np.where((value == 0) & (rng.random(value.shape) < 0.5), -value, value)

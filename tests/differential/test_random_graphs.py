@@ -11,11 +11,12 @@ import pytest
 from basalt_compile import passes
 from basalt_compile.targets import TARGETS
 from tests.differential.checking import faults, shrunk
-from tests.differential.drawing import draw_scripts
+from tests.differential.drawing import draw_scripts, large_products
 
 GRAPHS_PER_FUNCTION = 25
 GRAPHS = int(os.environ.get("BASALT_RANDOM_GRAPHS", 600 if os.environ.get("CI") else 200))
 FIRST_SEED = int(os.environ.get("BASALT_RANDOM_SEED", 0))
+SEEDS = range(FIRST_SEED, FIRST_SEED + GRAPHS // GRAPHS_PER_FUNCTION)
 
 
 def options_for(seed):
@@ -25,10 +26,17 @@ def options_for(seed):
     return {"target": list(TARGETS)[(seed + seed // 4) % 4], "skipped": skipped, "threads": 1 + seed % 5 % 3}
 
 
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + GRAPHS // GRAPHS_PER_FUNCTION))
-def test_random_graphs_match_their_references(seed):
-    options = options_for(seed)
-    found = faults(draw_scripts(seed, GRAPHS_PER_FUNCTION), **options)
-    reports = ["\n".join(shrunk(script, fault, **options)) for script, fault in found.items()]
+def check(scripts, options):
+    reports = ["\n".join(shrunk(script, fault, **options)) for script, fault in faults(scripts, **options).items()]
     if reports:
         pytest.fail("\n\n".join([f"with {options}:", *reports]), pytrace=False)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_graphs_match_their_references(seed):
+    check(draw_scripts(seed, GRAPHS_PER_FUNCTION), options_for(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_large_products_match_their_references(seed):
+    check(draw_scripts(seed, 5, large_products), options_for(seed))

@@ -21,6 +21,17 @@ n = dimension("n", 5, 1)
 t1 = feed(1, (n, 3), "float32")
 gradients(t1[-2::-3])
 gradients(t1[:4:-2])""",
+    # ceil_mode drops some of the trailing padding, at a size that is known only in the call.
+    """
+n = dimension("n", 1, 70)
+t1 = feed(1, (3, 34, n + 2, 3), "float32")
+output(bc.avg_pool2d(t1, (2, 2), padding=1, ceil_mode=True))
+output(bc.avg_pool2d(t1, (2, 3), stride=(3, 1), padding=1, ceil_mode=True))""",
+    # The gradient of a product with a subnormal factor, whose reciprocal is infinite.
+    """
+m = dimension("m", 32, 2)
+t2 = feed(2, (130, m), "float32", special=True)
+gradients(bc.prod(bc.softmax(t2, 1), 1))""",
 ]
 
 
