@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from basalt_compile.errors import GraphError
 from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.sizes import Size
@@ -50,6 +51,8 @@ def lift_guards(computation: Computation) -> Computation:
     """Turn each guard on a value of a step into a check, after the loop, that it held at every step."""
     if not step_variables(computation):
         return computation
+    if any(map(free_variables, computation.roots)):
+        raise GraphError("a value of a loop's step is used outside the loop: make it an output of the step")
     new: dict[Node, Node] = {}
     beneath: dict[Node, list[Check]] = {}  # the checks that still wait for their loop
     lifted: list[Check] = []

@@ -179,3 +179,7 @@ def test_bad_loops_are_refused():
         scan(lambda c, x: ([cast(x[0], "int32")], []), [zero], [xs])
     with pytest.raises(bc.UnsupportedError, match="count cannot update"):
         scan(lambda c, x: (c, [effects.with_update(x[0], count, x[0])]), [], [xs])
+    leaked = []
+    scan(lambda c, x: (c, leaked.extend(x) or x), [], [xs])
+    with pytest.raises(bc.GraphError, match="outside the loop"):
+        compiled([xs], leaked)
