@@ -9,10 +9,11 @@ from typing import Any, cast
 
 from basalt_compile.errors import GraphError, ParameterError, ShapeError
 from basalt_compile.frontend import drawing
-from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived, node_of
+from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived, lift, node_of
 from basalt_compile.graph import validation, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size, Symbolic
+from basalt_compile.native.context import common_context
 from basalt_compile.ops import effects, leaves, views
 
 
@@ -123,9 +124,8 @@ class Graph:
         operands = self._in_order(tensors, named)
         if not all(isinstance(operand, Tensor) for operand in operands):
             raise GraphError("a graph is applied to tensors: to run it on arrays, compile it first")
-        return self._packaged(
-            [derived(node, [*operands, *self._outputs]) for node in self._apply(*map(node_of, operands))]
-        )
+        common_context(tensor._context for tensor in (*operands, *self._outputs))
+        return self._packaged(lift(self._apply)(*operands))
 
     @property
     def _named_outputs(self) -> dict[str, Node]:

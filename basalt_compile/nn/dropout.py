@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from basalt_compile.frontend.leaves import state
-from basalt_compile.frontend.tensor import Tensor, lift
-from basalt_compile.native import context
+from basalt_compile.frontend import functions
+from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.nn.module import Module
 from basalt_compile.ops import random
-
-_dropout = lift(random.dropout)
 
 
 class Dropout(Module):
@@ -19,10 +14,6 @@ class Dropout(Module):
     def __init__(self, p: float = 0.5) -> None:
         self.p = random.check_probability(p)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         """Apply the layer."""
-        if self.p == 0:
-            return x
-        with (x._context or context.current()).as_current():
-            key = state(context.current().next_seed(), "dropout_key", "uint64")
-        return _dropout(x, self.p, key, self._switch)
+        return functions.dropout(x, self.p) if self.p else x
