@@ -59,7 +59,7 @@ def _check_tables(x: Node, tables: list[Array]) -> None:
         sets, members = categorical
         _require(len(sets) == nodes and 0 < members.shape[1] <= 2**24, "the sets have the wrong shape")
         _require(_within(sets, len(members)), "a node has no set of categories")
-        stays &= ~members.view(np.uint8).any(axis=1)[sets]
+        stays &= np.count_nonzero(members.view(np.uint8), axis=1)[sets] == 0
     child, own = links[:, 1], np.arange(nodes)
     _require(np.where(child == own, stays, (child > own) & (child < nodes - 1)).all(), "a path does not end at a leaf")
 

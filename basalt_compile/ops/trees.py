@@ -65,23 +65,36 @@ def _joined(parts: Sequence[Trees]) -> Trees:
     )
 
 
-def _breadth_first(roots: Sequence[int], children: Array) -> tuple[Array, Array, Array]:
-    """Number the nodes tree by tree and level by level. Gives each one's old number, its first child, and the roots."""
-    level, tree = np.asarray(roots), np.arange(len(roots))
-    levels, done = [], 0
-    while len(level):
-        splits = children[level, 0] >= 0
-        own = done + np.arange(len(level))
-        done += len(level)
-        if done > MOST_SHARING * len(children) + len(roots):
+def _unfolded(roots: Sequence[int], children: Array) -> list[Array]:
+    """The nodes at each depth. A level holds the pairs of children of the splits in the level before."""
+    levels, count = [np.asarray(roots)], 0
+    while len(level := children[levels[-1]][children[levels[-1], 0] >= 0].reshape(-1)):
+        levels.append(level)
+        if (count := count + len(level)) > MOST_SHARING * len(children):
             raise ParameterError("the nodes of a tree form a cycle")
-        levels.append((level, tree, np.where(splits, done + 2 * np.cumsum(splits) - 2, own)))
-        level, tree = children[level[splits]].reshape(-1), np.repeat(tree[splits], 2)
-    old, tree, child = map(np.concatenate, zip(*levels, strict=True))
-    order = np.argsort(tree, kind="stable")
-    place = np.empty_like(order)
-    place[order] = np.arange(len(order))
-    return old[order], place[child[order]], place[: len(roots)]
+    return levels
+
+
+def _depth_first(roots: Sequence[int], children: Array) -> tuple[Array, Array, Array]:
+    """Number the nodes anew. Gives each one's old number, its first child, and the roots.
+
+    A pair of children is followed by what is below the larger of the two, so that a long path stays in few cache lines.
+    """
+    levels = _unfolded(roots, children)
+    splits = [children[level, 0] >= 0 for level in levels]
+    below = [np.zeros(len(level), np.int64) for level in levels]
+    for depth in reversed(range(len(levels) - 1)):
+        below[depth][splits[depth]] = 2 + below[depth + 1].reshape(-1, 2).sum(1)
+    root_places = np.cumsum(below[0] + 1) - below[0] - 1
+    old, child = np.empty((2, sum(map(len, levels))), np.int64)
+    place, start = root_places, root_places + 1  # of each node in a level, and of what is below it
+    for depth, (level, split) in enumerate(zip(levels, splits, strict=True)):
+        old[place], child[place] = level, np.where(split, start, place)
+        if split.any():
+            first, second = below[depth + 1].reshape(-1, 2).T
+            skipped = np.stack([second * (second > first), first * (second <= first)], axis=1)
+            place, start = (start[split, None] + [0, 1]).reshape(-1), (start[split, None] + 2 + skipped).reshape(-1)
+    return old, child, root_places
 
 
 def _thresholds(threshold: Array, negated: Array, dtype: DType) -> Array:
@@ -140,7 +153,7 @@ def tabulate(parts: Sequence[Trees], features: int, compared_as: Any, base: Arra
     thresholds[by_set | ~splits] = np.nan
 
     children = np.stack([trees.left, trees.right], axis=1)
-    old, child, roots = _breadth_first(trees.roots, np.where(negated[:, None], children[:, ::-1], children))
+    old, child, roots = _depth_first(trees.roots, np.where(negated[:, None], children[:, ::-1], children))
     value_rows = np.zeros(len(splits), np.int32)
     values, value_rows[~splits] = _distinct_rows(trees.values[~splits].astype(base.dtype))
     if trees.sets:
