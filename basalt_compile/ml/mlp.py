@@ -24,12 +24,16 @@ from basalt_compile.ml.predictions import Methods
 Layers = list[tuple[StoredTensor, StoredTensor]]
 Loss = Callable[[Tensor, Tensor], Tensor]
 AUTOMATIC_BATCH = 200
+# Features in one unit, such as pixels, say something by their spread, so scaling keeps differences up to this factor.
+LEEWAY = 3
 
 
-def _standardized(x: Array) -> tuple[Array, Array, Array]:
-    """The columns as float32 with mean 0 and variance 1, and the means and deviations that they had."""
+def _standardized(x: Array, leeway: float = 1) -> tuple[Array, Array, Array]:
+    """The columns as float32 with mean 0 and a deviation within a factor `leeway` of 1; their means and divisors."""
     mean, variance = numerics.moments(x, np.ones(len(x)))
     deviation = np.sqrt(np.where(variance > 0, variance, 1))
+    typical = np.median(deviation[variance > 0]) if variance.any() else 1
+    deviation = np.clip(typical, deviation / leeway, deviation * leeway)
     return ((x - mean) / deviation).astype(np.float32), mean, deviation
 
 
@@ -77,7 +81,7 @@ class _Perceptron(Estimator):
         alpha, tolerance = validation.at_least(self.alpha, "alpha", 0), validation.at_least(self.tol, "tol", 0)
         patience = validation.count(self.n_iter_no_change, "n_iter_no_change")
         random, shuffle = validation.generator(self.random_state), validation.flag(self.shuffle, "shuffle")
-        x, mean, deviation = _standardized(features)
+        x, mean, deviation = _standardized(features, LEEWAY)
         layers = self._layers(x.shape[1], targets.shape[1], random)
         step, targets = self._step(layers, loss), targets.astype(np.float32)
         penalty = np.array(alpha / min(size, len(x)), np.float32)

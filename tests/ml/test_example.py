@@ -1,0 +1,20 @@
+from sklearn.datasets import load_iris
+
+from tests.support import ROOT, run_python
+
+EXAMPLE = ROOT / "examples" / "csv_to_c.py"
+
+
+def test_with_no_arguments(tmp_path):
+    output = run_python(EXAMPLE, cwd=tmp_path)
+    assert "178 rows, 13 features, 3 classes" in output
+    assert "C says 2, Python says 2" in output
+
+
+def test_a_spreadsheets_file_with_text_labels_and_a_gap(tmp_path):
+    iris = load_iris(as_frame=True)
+    table = iris.data.assign(species=iris.target_names[iris.target])
+    table.iloc[3, 1] = None
+    table.to_csv(tmp_path / "iris.csv", index=False, sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n")
+    output = run_python(EXAMPLE, "iris.csv", "--separator", ";", "--decimal", ",", cwd=tmp_path)
+    assert "C says virginica, Python says virginica" in output
