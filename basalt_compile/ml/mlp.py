@@ -26,6 +26,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 AUTOMATIC_BATCH = 200
 # Features in one unit, such as pixels, say something by their spread, so scaling keeps differences up to this factor.
 LEEWAY = 3
+PRIOR_PRECISION = 0.5
 
 
 def _standardized(x: Array, leeway: float = 1) -> tuple[Array, Array, Array]:
@@ -42,10 +43,10 @@ class _Perceptron(Estimator):
     hidden_layer_sizes: Any = (100,)
     activation: str = "relu"
     _: KW_ONLY
-    alpha: float = 1e-4
+    alpha: float | str = "auto"
     batch_size: int | str = "auto"
-    learning_rate_init: float = 1e-3
-    max_iter: int = 200
+    learning_rate_init: float = 3e-3
+    max_iter: int = 1000
     shuffle: bool = True
     random_state: Any = None
     tol: float = 1e-4
@@ -75,16 +76,22 @@ class _Perceptron(Estimator):
         rate = validation.at_least(self.learning_rate_init, "learning_rate_init", 0, strictly=True)
         return compile([x, targets, penalty], total, optimizer=optim.Adam(itertools.chain(*layers), rate))
 
+    def _penalty(self, rows: int, batch_size: int) -> float:
+        """The weight decay. By default a fixed prior, which holds a small fit back and fades as rows are added."""
+        if self.alpha == "auto":
+            return PRIOR_PRECISION / rows
+        return validation.at_least(self.alpha, "alpha", 0) / min(batch_size, rows)
+
     def _train(self, features: Array, targets: Array, loss: Loss) -> None:
         """Train on standardised features, and then fold the standardisation into the first layer."""
         size = AUTOMATIC_BATCH if self.batch_size == "auto" else validation.count(self.batch_size, "batch_size")
-        alpha, tolerance = validation.at_least(self.alpha, "alpha", 0), validation.at_least(self.tol, "tol", 0)
+        tolerance = validation.at_least(self.tol, "tol", 0)
         patience = validation.count(self.n_iter_no_change, "n_iter_no_change")
         random, shuffle = validation.generator(self.random_state), validation.flag(self.shuffle, "shuffle")
         x, mean, deviation = _standardized(features, LEEWAY)
         layers = self._layers(x.shape[1], targets.shape[1], random)
         step, targets = self._step(layers, loss), targets.astype(np.float32)
-        penalty = np.array(alpha / min(size, len(x)), np.float32)
+        penalty = np.array(self._penalty(len(x), size), np.float32)
         self.loss_curve_: list[float] = []
         best, stalled = math.inf, 0
         for _ in range(validation.count(self.max_iter, "max_iter")):
