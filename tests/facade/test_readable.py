@@ -153,6 +153,13 @@ def test_a_graph_is_applied_to_readable_tensors(b, compiles):
     assert len(compiles) == 1
 
 
+def test_a_graph_tells_apart_two_snapshots_of_one_expression(b):
+    w, p, q = b.parameter([1.0]), bc.input("p", (1,)), bc.input("q", (1,))
+    old = w * 2
+    w.assign([5])
+    assert bc.Graph([p, q], q - p)(old, w * 2).item() == 8
+
+
 def _train(make_model, shape, classes, steps, compiled):
     rng = np.random.default_rng(1)
     batches = [(rng.normal(size=shape), rng.integers(classes, size=shape[0])) for _ in range(steps)]
