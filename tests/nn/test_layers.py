@@ -148,3 +148,10 @@ def test_a_bad_configuration_names_its_cause_and_draws_no_seed(make, cause):
 def test_an_input_of_the_wrong_shape_is_refused(make, shape):
     with pytest.raises(bc.ShapeError):
         make()(bc.input("x", shape))
+
+
+def test_attention_ignores_masked_keys(rng):
+    x, real, layer = bc.input("x", (2, 5, 4)), bc.input("real", (2, 5), "bool"), nn.MultiheadAttention(4, 2)
+    run = bc.compile([x, real], [layer(x, mask=real[:, None, :]), layer(x, x[:, :3]), layer(x)])
+    masked, shortened, whole = run(normal(rng, (2, 5, 4)), np.arange(5) < [[3], [5]])
+    np.testing.assert_allclose(masked, [shortened[0], whole[1]], atol=1e-5)
