@@ -1,6 +1,7 @@
 """Train a small causal transformer on the characters of a text, and sample from it."""
 
 import argparse
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def read_text(path: Path | None) -> str:
     if path is None:
         return "".join(f"{a} times {b} is {a * b}.\n" for a in range(2, 13) for b in range(2, 13))
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError) as error:
         raise SystemExit(f"{path} cannot be read as UTF-8 text: {error}") from error
     if len(text) <= CONTEXT:

@@ -19,7 +19,7 @@ def figure(label, printed):
 
 def write_idx(folder, pack=bytes, ending=""):
     labels = np.arange(200, dtype=np.uint8) % 4
-    images = np.zeros((200, 4, 6), np.uint8)
+    images = np.zeros((200, 32, 40), np.uint8)
     images[np.arange(200), labels] = 255
     for part in ("train", "t10k"):
         for kind, array in (("images", images), ("labels", labels)):
@@ -42,6 +42,12 @@ def test_the_demo_classifies_from_c(tmp_path):
     printed = run("demo.py", cwd=tmp_path)
     assert figure("test accuracy", printed) > 93
     assert "agree on 360 of 360" in printed
+
+
+def test_the_demo_takes_a_folder_whose_model_needs_a_file_of_weights(tmp_path):
+    write_idx(tmp_path)
+    assert figure("test accuracy in C", run("demo.py", tmp_path, "--epochs", 2, cwd=tmp_path)) == 100
+    assert (tmp_path / "build/classifier/classifier_weights.bin").exists()
 
 
 def test_the_cnn_learns_digits(tmp_path):
