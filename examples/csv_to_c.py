@@ -52,8 +52,9 @@ int main(int count, char **arguments)
 
 def read(path, target, separator, decimal):
     table = pd.read_csv(path, sep=separator, decimal=decimal, skipinitialspace=True).dropna(how="all")
-    table = table.dropna(how="all", axis=1).rename(columns=str.strip)
-    if table.shape[1] < 2 or not pd.api.types.is_integer_dtype(table.index):
+    unnamed = table.filter(regex=r"^Unnamed: \d+$")  # empty ones come from spreadsheets; row numbers are no feature
+    table = table.drop(columns=unnamed.columns).rename(columns=str.strip)
+    if table.shape[1] < 2 or unnamed.notna().any(axis=None) or not pd.api.types.is_integer_dtype(table.index):
         raise ValueError("the first line must name every column: check it, and --separator")
     if (target := target or table.columns[-1]) not in table:
         raise ValueError(f"there is no column {target!r}: --target takes one of {list(table.columns)}")

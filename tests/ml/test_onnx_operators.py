@@ -36,6 +36,12 @@ def model(operator, attributes):
     return helper.make_model(graph, opset_imports=opsets, ir_version=8)
 
 
+def outputs(proto, rows):
+    results = bc.compile(bc.from_onnx(proto))(rows)
+    return results.values() if isinstance(results, dict) else results if isinstance(results, tuple) else [results]
+
+
+THREE_CLASSES = leaves("class", 3, -1) | {"classlabels_int64s": [5, 1, 2], "post_transform": "SOFTMAX"}
 CASES = [
     *(
         ("TreeEnsembleRegressor", leaves("target", 3, -1) | {"n_targets": 3, "aggregate_function": how})
@@ -46,7 +52,7 @@ CASES = [
         "TreeEnsembleClassifier",
         leaves("class", 1, -0.1) | {"classlabels_int64s": [3, 9], "post_transform": "LOGISTIC", "base_values": [0.05]},
     ),
-    ("TreeEnsembleClassifier", leaves("class", 3, -1) | {"classlabels_int64s": [5, 1, 2], "post_transform": "SOFTMAX"}),
+    ("TreeEnsembleClassifier", THREE_CLASSES | {"base_values": [0.0, 0.1, -0.1]}),
     ("LinearRegressor", {"coefficients": [1.0, 2, 3, 4], "intercepts": [1.0, 2], "targets": 2}),
     ("LinearClassifier", {"coefficients": [1.0, 2, 3, -4], "intercepts": [0.1, 2], "classlabels_ints": [4, 2]}),
     ("Scaler", {"offset": [1.0, 2], "scale": [3.0, 4]}),
@@ -60,11 +66,17 @@ CASES = [
 @pytest.mark.parametrize(("operator", "attributes"), CASES)
 def test_against_onnx_runtime(operator, attributes):
     proto, rows = model(operator, attributes), ROWS if operator.startswith(("Tree", "Imputer")) else np.nan_to_num(ROWS)
-    results = bc.compile(bc.from_onnx(proto))(rows)
-    results = results.values() if isinstance(results, dict) else results if isinstance(results, tuple) else [results]
     expected = runtime.InferenceSession(proto.SerializeToString()).run(None, {"x": rows})
-    for result, wanted in zip(results, expected, strict=True):
+    for result, wanted in zip(outputs(proto, rows), expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-6, strict=True)
+
+
+def test_a_class_with_no_weight_scores_zero_and_can_win():
+    """As in ONNX's reference. ONNX Runtime gives the same probabilities, but never picks such a class."""
+    proto = model("TreeEnsembleClassifier", THREE_CLASSES)
+    expected = needs_module("onnx.reference").ReferenceEvaluator(proto).run(None, {"x": ROWS[10:11]})
+    for result, wanted in zip(outputs(proto, ROWS[10:11]), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(("child", "cause"), [(0, "cycle"), (9, "does not exist")])
