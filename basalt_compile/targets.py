@@ -28,6 +28,7 @@ class Target:
     block_bytes: int  # the sums that one task keeps on its stack
     flags: tuple[str, ...] = ()  # what a compiler needs to use the instructions
     macros: tuple[str, ...] = ()  # what it then defines
+    broad_tile: Tile | None = None  # for whole panels only; it is done in strips of the C compiler's widest vectors
 
     def tile_for(self, columns: int) -> Tile:
         """The float32 tile that covers this many columns in the fewest cycles. The last panel may be narrower."""
@@ -91,6 +92,7 @@ TARGETS = {
             panel_bytes=16384,
             cache_bytes=262144,
             block_bytes=1536,
+            broad_tile=Tile(6, 32),
         ),
     )
 }

@@ -32,8 +32,7 @@ typedef struct { int32_t lanes[LANES]; } ivec;
 #endif
 
 #define LANEWISE(type, value)       \
-    type result;                    \
-    memset(&result, 0, sizeof result); \
+    type result = {0};              \
     EACH_LANE LANE(result) = value; \
     return result
 

@@ -37,6 +37,33 @@ INLINE vec tile_fma(vec a, vec b, vec sum)
 #endif
 }
 
+/* Portable code has 4 lanes, but its broad tiles use the wider vectors that a compiler's flags allow, to the same bits. */
+#if SIMD_GNU && LANES == 4 && defined(__AVX2__) && defined(__FMA__)
+#if defined(__AVX512F__)
+#define BROAD_LANES 16
+#else
+#define BROAD_LANES 8
+#endif
+typedef float broad_vec __attribute__((vector_size(4 * BROAD_LANES), aligned(4), may_alias));
+#define broad_splat(x) ((float)(x) - (broad_vec){0})
+#define broad_load(from) (*(const broad_vec *)(from))
+#define broad_store(to, x) (*(broad_vec *)(to) = (x))
+#define broad_add(a, b) ((a) + (b))
+INLINE broad_vec broad_fma(broad_vec a, broad_vec b, broad_vec sum)
+{
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+#else
+#define BROAD_LANES LANES
+typedef vec broad_vec;
+#define broad_splat vec_splat
+#define broad_load vec_load
+#define broad_store vec_store
+#define broad_add vec_add
+#define broad_fma tile_fma
+#endif
+
 /* The steps are `runs` runs of `length`. At step s of run n, i is left_start + n * left_run + s * left_step. */
 struct depth {
     isize runs, length;

@@ -46,6 +46,7 @@ class _Planner:
         rows = rows if rows >= 16 else min(sizes.estimate(self.rows), sizes.TYPICAL_DIMENSION)
         estimates = (smallest(self.stack), rows, sizes.estimate(self.depth), sizes.estimate(self.columns))
         self.blocking = tiling.choose_blocking(site.target, self.tile, self.itemsize, estimates, self.passes.single)
+        self.broad = self.tile == site.target.broad_tile
         self.sums_stride = self.tile.columns if self.passes.single else self.blocking.columns
 
     def operands(self) -> dict[str, str]:
@@ -70,7 +71,7 @@ class _Planner:
             str(passes.block) if passes.single else f"size_min({size(passes.axes[passes.blocked])} - k, {passes.block})"
         )
         if not all(isinstance(length, int) for length in passes.axes[: passes.blocked]):
-            count = f"{size(self.depth)} ? {count} : 0"
+            count = f"{size(self.depth)} > 0 ? {count} : 0"
         fields = {"runs": count, "length": size(passes.axes[-1])} if passes.nested else {"runs": "1", "length": count}
         indices = [loop.index for loop in loops] + ["k"] * (not passes.single)
         for side, layout in (("left", self.left_depth), ("right", self.right_depth)):
@@ -183,7 +184,10 @@ class _Planner:
             "inlined": None,
         }
         work = node.count * (self.depth * (1 if self.lanes > 1 else SCALAR_WORK) + step_work(self.site.group, lanes))
-        helpers = {name: tiling.tile_plan(h, w, node.dtype, self.lanes) for name, (_, h, w) in tiles.items()}
+        helpers = {
+            name: tiling.tile_plan(h, w, node.dtype, self.lanes, broad=self.broad and h > 1)
+            for name, (_, h, w) in tiles.items()
+        }
         if lanes > 1 and self.is_shallow():
             _, rows, columns = needed[-1]
             values["inlined"] = {"name": (name := f"tile_{rows}x{columns}_inline"), "columns": columns}

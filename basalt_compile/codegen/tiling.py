@@ -25,6 +25,7 @@ _VECTOR_FORMS = {
     "add": "vec_add(%s, %s)",
     "fma": "tile_fma(%s, %s, %s)",
 }
+_BROAD_FORMS = {name: form.replace("vec_", "broad_").replace("tile_", "broad_") for name, form in _VECTOR_FORMS.items()}
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -100,17 +101,20 @@ def choose_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[in
     return Blocking(height(down), width, rows_first)
 
 
-def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, inline: bool = False) -> Plan:
+def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, inline: bool = False, broad: bool = False) -> Plan:
     """The function for one tile; see runtime_c/basalt_tile.h."""
     vectors, kind, forms, sum_type = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS, "vec"
     if lanes == 1:
         sum_type = spelling.c_type(spelling.accumulating(dtype))
         forms = {"zero": "0", "splat": f"({sum_type})%s", "load": f"({sum_type})%s", "store": f"%s = ({kind})%s"}
         forms |= {"add": "%s + %s", "fma": "%s * %s + %s"}
+    offsets: list[int | str] = [vector * lanes for vector in range(vectors)]
+    if broad:
+        vectors, offsets, forms, sum_type = 2, [0, "BROAD_LANES"], _BROAD_FORMS, "broad_vec"
     # A small tile takes several steps at once, into sums of their own, since each FMA waits for the last on its sum.
     ways = min(max(8 // (rows * vectors), 1), 4)
-    values = {"rows": rows, "vectors": vectors, "lanes": lanes, "ways": ways, "type": kind, "forms": forms}
-    return Plan("tile", {**values, "sum_type": sum_type, "inline": inline}, 0, 0)
+    values = {"rows": rows, "vectors": vectors, "columns": columns, "ways": ways, "type": kind, "forms": forms}
+    return Plan("tile", {**values, "offsets": offsets, "broad": broad, "sum_type": sum_type, "inline": inline}, 0, 0)
 
 
 def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:

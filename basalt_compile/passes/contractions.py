@@ -76,6 +76,8 @@ def tile_contractions(computation: Computation, options: Options) -> Computation
         (a, b), (batch, rows, depth, columns) = node.inputs, axes_of(node)
         width, vectors = sizes.product(columns), node.dtype == dtypes.FLOAT32
         tile = options.target.tile_for(sizes.estimate(width)) if vectors else SCALAR_TILE
+        if vectors and (broad := options.target.broad_tile) and width % broad.columns == 0:
+            tile = broad
         lanes = options.target.lanes if vectors else 1
         flat = views.reshape(b, (*batch, *depth, width))
         access = accesses[flat]

@@ -9,6 +9,7 @@ from basalt_compile.graph import sizes
 from basalt_compile.graph.sizes import Size
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+MAX_ATTEMPTS, ATTEMPTED_PAIRS = 32, 50_000  # at a placement; the second keeps a large graph's plan quick
 
 
 def aligned(size: int) -> int:
@@ -47,27 +48,44 @@ class MemoryPlan:
         return max((start + aligned(values[temporary.bytes]) for temporary, start in starts.items()), default=0)
 
 
+def _lowest_placement(
+    size: Mapping[Temporary, int], rivals: Mapping[Temporary, list[Temporary]], least: int
+) -> dict[Temporary, int]:
+    """Place the largest first. While that needs clearly more than `least`, try again with the topmost one first."""
+    order, tried = sorted(size, key=size.__getitem__, reverse=True), []
+    pairs = sum(map(len, rivals.values()))
+    for _ in range(max(min(MAX_ATTEMPTS, ATTEMPTED_PAIRS // (pairs + 1)), 1)):
+        start: dict[Temporary, int] = {}
+        for temporary in order:
+            offset = 0
+            for other in sorted((other for other in rivals[temporary] if other in start), key=start.__getitem__):
+                if offset + size[temporary] <= start[other]:
+                    break
+                offset = max(offset, start[other] + size[other])
+            start[temporary] = offset
+        ends = [start[each] + size[each] for each in order]
+        tried.append((max(ends, default=0), start))
+        if tried[-1][0] <= least * 1.02:
+            break
+        order.insert(0, order.pop(ends.index(max(ends))))
+    return min(tried, key=lambda attempt: attempt[0])[1]
+
+
 def plan_memory(temporaries: Iterable[Temporary]) -> MemoryPlan:
-    """Place the largest first, each in the lowest gap that is free for all of its life."""
+    """Place each temporary in the lowest gap that is free for all of its life."""
     size = {temporary: aligned(sizes.estimate(temporary.bytes)) for temporary in temporaries}
     rivals: dict[Temporary, list[Temporary]] = {temporary: [] for temporary in size}
     alive: list[Temporary] = []
+    least = 0
     for temporary in sorted(size, key=lambda each: each.first):
         alive = [other for other in alive if other.last >= temporary.first]
         for other in alive:
             rivals[other].append(temporary)
         rivals[temporary] += alive
         alive.append(temporary)
+        least = max(least, sum(map(size.__getitem__, alive)))
 
-    start: dict[Temporary, int] = {}
-    for temporary in sorted(size, key=size.__getitem__, reverse=True):
-        offset = 0
-        for other in sorted((other for other in rivals[temporary] if other in start), key=start.__getitem__):
-            if offset + size[temporary] <= start[other]:
-                break
-            offset = max(offset, start[other] + size[other])
-        start[temporary] = offset
-
+    start = _lowest_placement(size, rivals, least)
     below: dict[Temporary, tuple[Temporary, ...]] = {}
     bit = {temporary: 1 << index for index, temporary in enumerate(size)}
     buried: dict[Temporary, int] = {}  # all that lie under each, directly or not
