@@ -15,7 +15,7 @@ from basalt_compile.errors import (
     ShapeError,
     UnsupportedError,
 )
-from basalt_compile.facade import Basalt
+from basalt_compile.facade import Activation, Basalt, OptimizerKind
 from basalt_compile.frontend.function import Function, compile
 from basalt_compile.frontend.functions import (
     abs,
@@ -173,6 +173,7 @@ def __getattr__(name: str) -> Any:
 
 
 __all__ = [
+    "Activation",
     "Basalt",
     "BasaltError",
     "ClosedError",
@@ -181,6 +182,7 @@ __all__ = [
     "Function",
     "Graph",
     "GraphError",
+    "OptimizerKind",
     "OutOfMemoryError",
     "ParameterError",
     "Session",

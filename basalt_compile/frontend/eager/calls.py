@@ -42,7 +42,8 @@ def called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
     def replaced(value: Any) -> Any:
         return type(value)(map(one, value)) if isinstance(value, list | tuple) and tensors_in([value]) else one(value)
 
-    return function(*map(replaced, args), **{name: replaced(value) for name, value in kwargs.items()})
+    positional = [replaced(value) for value in args]  # first, since they take the first nodes
+    return function(*positional, **{name: replaced(value) for name, value in kwargs.items()})
 
 
 def mapped(result: Any, kind: type, change: Callable[[Any], Any]) -> Any:
