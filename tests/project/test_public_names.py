@@ -44,7 +44,7 @@ def public_lines():
                 yield from class_lines(name, value)
             else:
                 yield name + (signature(value) if callable(value) else "")
-    for name, command in sorted(typer.main.get_command(cli.app).commands.items()):
+    for name, command in sorted(typer.main.get_command(cli._app).commands.items()):
         yield " ".join(["basalt", name, *(option for parameter in command.params for option in parameter.opts)])
 
 
