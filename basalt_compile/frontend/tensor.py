@@ -120,6 +120,10 @@ def _reflected(operator: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, other: operator(other, self)
 
 
+def _methods(*functions: Callable[..., Any]) -> list[Callable[..., Any]]:
+    return [lift(function) for function in functions]
+
+
 def _operators(op: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return lift(op), _reflected(lift(op))
 
@@ -285,18 +289,18 @@ class Tensor(calls.Argument):
     __rshift__, __rrshift__ = _operators(arithmetic.right_shift)
     __lt__, __gt__ = _operators(arithmetic.less)
     __le__, __ge__ = _operators(arithmetic.less_equal)
-    __neg__, __invert__, __abs__ = map(lift, (arithmetic.negative, arithmetic.invert, arithmetic.absolute))
+    __neg__, __invert__, __abs__ = _methods(arithmetic.negative, arithmetic.invert, arithmetic.absolute)
 
-    astype, squeeze, swapaxes, clip = map(lift, (cast, views.squeeze, views.swapaxes, arithmetic.clip))
-    sum, prod, mean, var, std = map(
-        lift, (reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std)
+    astype, squeeze, swapaxes, clip = _methods(cast, views.squeeze, views.swapaxes, arithmetic.clip)
+    sum, prod, mean, var, std = _methods(
+        reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std
     )
-    max, min, argmax, argmin = map(lift, (reductions.max, reductions.min, reductions.argmax, reductions.argmin))
-    any, all, cumsum, abs = map(lift, (reductions.any, reductions.all, indexing.cumsum, arithmetic.absolute))
-    exp, log, sqrt, tanh = map(lift, (transcendental.exp, transcendental.log, transcendental.sqrt, transcendental.tanh))
-    relu, gelu, silu, sigmoid = map(lift, (activations.relu, activations.gelu, activations.silu, activations.sigmoid))
-    softplus, softmax, log_softmax = map(lift, (activations.softplus, activations.softmax, activations.log_softmax))
-    mse, l1_loss = map(lift, (losses.mse, losses.l1_loss))
+    max, min, argmax, argmin = _methods(reductions.max, reductions.min, reductions.argmax, reductions.argmin)
+    any, all, cumsum, abs = _methods(reductions.any, reductions.all, indexing.cumsum, arithmetic.absolute)
+    exp, log, sqrt, tanh = _methods(transcendental.exp, transcendental.log, transcendental.sqrt, transcendental.tanh)
+    relu, gelu, silu, sigmoid = _methods(activations.relu, activations.gelu, activations.silu, activations.sigmoid)
+    softplus, softmax, log_softmax = _methods(activations.softplus, activations.softmax, activations.log_softmax)
+    mse, l1_loss = _methods(losses.mse, losses.l1_loss)
 
 
 _equal = lift(arithmetic.equal)

@@ -70,7 +70,7 @@ def clip_grad_norm(params: Iterable[StoredTensor], max_norm: float, context: Con
 def _listed(params: Iterable[StoredTensor]) -> list[StoredTensor]:
     if not isinstance(params, Iterable):
         raise ParameterError(f"give parameters, such as a module's .parameters(), not {type(params).__name__}")
-    tensors = [params] if isinstance(params, Tensor) else list(params)
+    tensors: list[Any] = [params] if isinstance(params, Tensor) else list(params)
     for tensor in tensors:
         if not isinstance(tensor, StoredTensor) or tensor._node.op is not leaves.PARAMETER or tensor.dtype.kind != "f":
             raise ParameterError(f"an optimizer takes floating-point parameters, but was given {tensor!r}")

@@ -94,7 +94,7 @@ class Writer:
         return self._record(value)
 
     def _record(self, value: Any) -> Any:
-        if checks.RECORDS.get(type(value).__name__) is not type(value):
+        if type(value) not in checks.RECORDS.values():
             raise UnsupportedError(f"an attribute of the type {type(value).__name__} cannot be saved")
         fields = {each.name: self._value(getattr(value, each.name)) for each in dataclasses.fields(value) if each.init}
         return {"record": {"class": type(value).__name__, "fields": fields}}
