@@ -1,5 +1,6 @@
 """Training and streaming in an export, and the way back into Python."""
 
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,23 @@ def test_each_optimizer_has_its_own_rate(tmp_path):
 def counter(name="total"):
     x, total = bc.input("x", (2,)), bc.state(np.zeros(2), name)
     return bc.compile([x], total, updates={total: total + x}), total
+
+
+def test_a_save_that_fails_leaves_the_last_state(tmp_path):
+    model, path = loaded(counter()[0].export(tmp_path / "c", name="count"), "count")(), tmp_path / "state.bin"
+    model.run([1, 2])
+    model.save_state(path)
+    model.run([1, 2])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))  # as if the disk were full
+    try:
+        with pytest.raises(OSError, match="too large"):
+            model.save_state(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    model.load_state(path)
+    assert model.run([0, 0]).tolist() == [1, 2]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["c", "state.bin"]
 
 
 def test_a_state_of_the_first_format_still_loads():
