@@ -49,6 +49,12 @@ class PostgreSQL:
         errors = self._psycopg.errors
         self.failure: type[Exception] = errors.Error
         self.conflict = (errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject)
+        try:
+            self._psycopg.conninfo.conninfo_to_dict(url)
+        except errors.ProgrammingError:  # its message quotes the URL
+            raise ParameterError(
+                "the PostgreSQL URL is malformed: check its options, and percent-encode its password, as in %25 for %"
+            ) from None
 
     @contextlib.contextmanager
     def transaction(self, *, writing: bool) -> Iterator[Execute]:

@@ -1,6 +1,5 @@
-import subprocess
-
 from basalt_compile import sql
+from tests.exporting.building import self_test
 from tests.support import ROOT, run_python
 
 
@@ -11,6 +10,4 @@ def test_two_towers_from_the_table_to_an_export(place, tmp_path):
     (entry,) = sql.Registry(place if url else tmp_path / "two_towers.db").list()
     assert (entry.name, entry.version, entry.data_version) == ("two_towers", "1", "3000 pairs, up to 2999")
     assert entry.metrics["auc"] > 0.9
-    folder = tmp_path / "two_towers"
-    subprocess.run(["cc", "-O1", *folder.glob("*.c"), "-lm"], cwd=folder, check=True)
-    assert b"passed" in subprocess.check_output(["./a.out"], cwd=folder)
+    self_test(tmp_path / "two_towers", "-O1")

@@ -2,6 +2,7 @@ import contextlib
 import shutil
 import sqlite3
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
@@ -171,3 +172,11 @@ def test_a_registry_of_schema_version_1_opens_whole(tmp_path):
     assert registry.load("prices")([[10, 1]]) == 34
     registry.register("prices", 3, scaling(2))
     assert factor_of(registry.load("prices")) == 2
+
+
+def test_a_malformed_url_does_not_show_its_password():
+    needs_module("psycopg")
+    url = "postgresql://user:100%secret@127.0.0.1/models"
+    with pytest.raises(bc.ParameterError, match="percent-encode") as caught:
+        sql.Registry(url)
+    assert "secret" not in "".join(traceback.format_exception(caught.value))
