@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
-from basalt_compile.cli import arrays, models, tables
+from basalt_compile.cli import arrays, models
 from basalt_compile.exporting import bundle
 from basalt_compile.frontend.exporting import sources
 from basalt_compile.graph import sizes
+from basalt_compile.observe.pictures import value_text
+from basalt_compile.observe.tables import table
 
 REPORT_CALLS = 9  # enough for a median
 
@@ -33,21 +35,19 @@ def inspect(
     named += [
         ("output", *pair) for pair in zip(models.output_names(function), function._computation.outputs, strict=True)
     ]
-    tables.show([(role, name, f"{node.dtype}{list(node.shape)}") for role, name, node in named])
+    print(table([(role, name, value_text(node)) for role, name, node in named]))
     print(f"\nFor the {planned.module.target.name} target{', with ' * bool(dims)}{models.spelled(dims)}:\n")
     steps = [(sizes.evaluate(s.flops, dims), sizes.evaluate(s.bytes, dims), s.title) for s in entry.routine.steps]
     total = (sum(step[0] for step in steps), sum(step[1] for step in steps), f"total of {len(steps)} kernels")
-    tables.show([("FLOPs", "bytes", "kernel"), *steps, total])
+    print(table([("FLOPs", "bytes", "kernel"), *steps, total], right=(0, 1)))
     passed = sum(each.most * each.node.dtype.itemsize for each in entry.arguments)
     ram = {"workspace": planned.workspace_bytes, "state": planned.state.bytes, "inputs and outputs": passed}
     parts = ", ".join(f"{size:,} of {part}" for part, size in ram.items())
-    print()
-    tables.show(
-        [
-            ("RAM", sum(ram.values()), f"bytes: {parts}; the stack is extra"),
-            ("flash", len(planned.weights), "bytes of weights; the code is extra"),
-        ]
-    )
+    needs = [
+        ("RAM", sum(ram.values()), f"bytes: {parts}; the stack is extra"),
+        ("flash", len(planned.weights), "bytes of weights; the code is extra"),
+    ]
+    print(f"\n{table(needs, right=(1,))}")
     if html:
         inputs = arrays.made_up(function, dims, function)
         for _ in range(REPORT_CALLS):

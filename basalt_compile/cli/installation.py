@@ -12,11 +12,11 @@ import numpy as np
 import typer
 
 import basalt_compile as bc
-from basalt_compile.cli import tables
 from basalt_compile.errors import BasaltError, CompileError
 from basalt_compile.native import cache as disk
 from basalt_compile.native.context import resolve_threads
 from basalt_compile.native.toolchain import run_compiler, toolchain
+from basalt_compile.observe.tables import table
 
 _EXTRAS = {
     "onnx": "onnx",
@@ -25,7 +25,6 @@ _EXTRAS = {
     "sklearn": "sklearn",
     "trees": "treelite",
     "plot": "matplotlib",
-    "prometheus": "prometheus_client",
     "postgres": "psycopg",
     "mpi": "mpi4py",
 }
@@ -77,6 +76,6 @@ def doctor() -> None:
         except BasaltError as error:
             rows.append((label, "FAILED"))
             errors.append(error)
-    tables.show(rows)
+    print(table(rows))
     if errors:
         raise errors[0]

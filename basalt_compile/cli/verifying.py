@@ -14,7 +14,7 @@ import numpy as np
 import typer
 
 from basalt_compile import program
-from basalt_compile.cli import arrays, models, tables
+from basalt_compile.cli import arrays, models
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, UnsupportedError, import_extra
 from basalt_compile.exporting import limits
 from basalt_compile.frontend import feeds
@@ -22,6 +22,7 @@ from basalt_compile.frontend.function import Function
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.native.toolchain import run_compiler, toolchain
+from basalt_compile.observe.tables import table
 from basalt_compile.ops import reference
 from basalt_compile.passes.effects import collect_effects
 from basalt_compile.targets import target_named
@@ -129,7 +130,7 @@ def verify(
         name: max(difference(ours[index], theirs[index]) for ours, theirs in zip(found, known, strict=False))
         for index, name in enumerate(models.output_names(function))
     }
-    tables.show([("output", "difference"), *((name, f"{value:.1e}") for name, value in worst.items())])
+    print(table([("output", "difference"), *((name, f"{value:.1e}") for name, value in worst.items())]))
     if wrong := [name for name, value in worst.items() if value > tolerance]:
         raise GraphError(f"the output {wrong[0]!r} differs from {peer} by {worst[wrong[0]]:.1e}, above {tolerance:g}")
     print(f"The export passes its self-test, and agrees with {peer}{', with ' * bool(dims)}{models.spelled(dims)}.")

@@ -14,6 +14,7 @@ import numpy as np
 
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.observe.peak import fma_peak
+from basalt_compile.observe.tables import table
 
 EVENT = np.dtype([(name, np.int64) for name in ("step", "thread", "start", "end")])  # the runtime's `struct event`
 HEADINGS = ("µs", "time", "GFLOP/s", "of peak", "GB/s")
@@ -81,13 +82,8 @@ class Profile:
     def __repr__(self) -> str:
         flops, moved = sum(kernel.flops for kernel in self.kernels), sum(kernel.bytes for kernel in self.kernels)
         kernels = [*self.kernels, KernelProfile("total", "", "total", self.seconds, flops, moved)]
-        rows = [(HEADINGS, "kernel"), *((self._cells(kernel), kernel.title) for kernel in kernels)]
-        widths = [max(map(len, column)) for column in zip(*(cells for cells, _ in rows), strict=True)]
-        lines = [
-            "  ".join([*map(str.rjust, cells, widths), title if title.isprintable() else repr(title)])
-            for cells, title in rows
-        ]
-        return "\n".join([*lines, self._method()])
+        rows = [(*HEADINGS, "kernel"), *((*self._cells(kernel), kernel.title) for kernel in kernels)]
+        return f"{table(rows, right=range(len(HEADINGS)))}\n{self._method()}"
 
     def write_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write the tasks of the latest calls as a Chrome trace, with a track for each thread, for Perfetto to open."""

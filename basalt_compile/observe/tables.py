@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 
-def show(rows: Sequence[Sequence[object]]) -> None:
-    """Print rows. A column that holds numbers is aligned to the right."""
+def _text(cell: object) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else str(cell) if str(cell).isprintable() else repr(cell)
 
-    def text(cell: object) -> str:
-        return f"{cell:,}" if isinstance(cell, int) else str(cell) if str(cell).isprintable() else repr(cell)
 
-    columns = [
-        (max(len(text(cell)) for cell in column), str.rjust if any(isinstance(c, int) for c in column) else str.ljust)
-        for column in zip(*rows, strict=True)
-    ]
-    for row in rows:
-        print("  ".join(pad(text(cell), width) for cell, (width, pad) in zip(row, columns, strict=True)).rstrip())
+def table(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> str:
+    """A line for each row. The columns whose positions are in `right` are aligned to the right."""
+    texts = [[_text(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    padded = (
+        [(cell.rjust if index in right else cell.ljust)(widths[index]) for index, cell in enumerate(row)]
+        for row in texts
+    )
+    return "\n".join("  ".join(row).rstrip() for row in padded)

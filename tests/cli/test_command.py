@@ -1,4 +1,5 @@
 import re
+import tomllib
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import basalt_compile as bc
 from basalt_compile import nn, optim
 from basalt_compile.cli import main, verifying
 from tests.exporting.building import self_test
-from tests.support import needs_module, run_python
+from tests.support import ROOT, needs_module, run_python
 
 X, Y = np.arange(8, dtype=np.float32).reshape(2, 4), np.float32([[1], [2]])
 
@@ -143,6 +144,12 @@ def test_cache_and_doctor(basalt, tmp_path, monkeypatch):
     assert ": 0 programs" not in basalt("cache")
     assert ": 0 programs" in basalt("cache", "--clear")
     assert (tmp_path / "x.npy").exists()
+
+
+def test_doctor_lists_the_extras_that_users_can_install(basalt):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    listed = ", ".join(re.findall(r"^(?:extras|not installed) +(.*)", basalt("doctor"), re.M)).split(", ")
+    assert set(listed) - {"none"} == set(project["optional-dependencies"]) - {"test", "lint", "ci", "bench"}
 
 
 def test_doctor_names_a_missing_compiler(monkeypatch, capsys):
