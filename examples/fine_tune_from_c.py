@@ -43,7 +43,7 @@ def main(folder: Path) -> None:
 
     recordings = record(2 * BATCHES, gain=rng.uniform(0.3, 1.5, FEATURES), offset=rng.normal(0, 2, FEATURES))
     recordings.tofile(folder / "recordings.bin")
-    program = Path(__file__).resolve().with_suffix(".c")
+    program = Path(__file__).resolve().with_name("fine_tune.c")
     subprocess.run(["cc", "-O2", "-I.", program, "gestures.c", "-lm", "-o", "fine_tune"], cwd=folder, check=True)
     subprocess.run(["./fine_tune"], cwd=folder, check=True)
 
