@@ -1,9 +1,11 @@
 """Train a classifier in Python, fine-tune its last layer from a C program, and read the result back.
 
 The data is made up: four gestures, as a new sensor with a gain and an offset of its own would see them.
-fine_tune.c, beside this file, is what would run on the device. Give a folder as the argument to keep the files.
+fine_tune_from_c.c is what would run on the device. Give a folder as the argument to keep the files.
 """
 
+import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -20,7 +22,7 @@ gestures = rng.normal(size=(CLASSES, FEATURES))
 
 
 def record(batches: int, gain: np.ndarray | float = 1, offset: np.ndarray | float = 0) -> np.ndarray:
-    """Labelled readings, laid out as the `struct batch` of fine_tune.c."""
+    """Labelled readings, laid out as the `struct batch` of fine_tune_from_c.c."""
     data = np.empty(batches, [("readings", "f4", (BATCH, FEATURES)), ("labels", "i8", BATCH)])
     data["labels"] = rng.integers(0, CLASSES, (batches, BATCH))
     data["readings"] = (gestures[data["labels"]] + rng.normal(0, 0.5, data["readings"].shape)) * gain + offset
@@ -43,8 +45,9 @@ def main(folder: Path) -> None:
 
     recordings = record(2 * BATCHES, gain=rng.uniform(0.3, 1.5, FEATURES), offset=rng.normal(0, 2, FEATURES))
     recordings.tofile(folder / "recordings.bin")
-    program = Path(__file__).resolve().with_name("fine_tune.c")
-    subprocess.run(["cc", "-O2", "-I.", program, "gestures.c", "-lm", "-o", "fine_tune"], cwd=folder, check=True)
+    program = Path(__file__).resolve().with_suffix(".c")
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    subprocess.run([*compiler, "-O2", "-I.", program, "gestures.c", "-lm", "-o", "fine_tune"], cwd=folder, check=True)
     subprocess.run(["./fine_tune"], cwd=folder, check=True)
 
     train.load_state(folder / "state.bin")
