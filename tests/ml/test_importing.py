@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from sklearn import cluster, compose, decomposition, ensemble, impute, linear_model, neighbors, neural_network, tree
 from sklearn import preprocessing as pre
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 import basalt_compile as bc
@@ -148,6 +149,20 @@ def test_xgboost_regressors(options):
     needs_module("treelite")
     model = needs_module("xgboost").XGBRegressor(n_estimators=5, max_depth=3, n_jobs=1, **options)
     assert_same(model.fit(GAPS, np.abs(VALUES)), GAPS, "predict", tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [lambda model: model, make_pipeline, lambda model: GridSearchCV(model, {"max_depth": [3]}, cv=2)],
+    ids=["bare", "in a pipeline", "in a search"],
+)
+def test_xgboost_after_a_sparse_step_is_refused(wrapped):
+    needs_module("treelite")
+    last, codes = wrapped(needs_module("xgboost").XGBRegressor(n_estimators=3, n_jobs=1)), X[:, 3:]
+    with pytest.raises(bc.UnsupportedError, match="sparse matrix"):
+        bc.from_sklearn(make_pipeline(pre.OneHotEncoder(), last).fit(codes, VALUES))
+    dense = make_pipeline(pre.OneHotEncoder(sparse_output=False), last).fit(codes, VALUES)
+    np.testing.assert_allclose(ml.predict(dense, codes), dense.predict(codes), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def _pipeline(model: Any, x: Tensor) -> Methods:
     *earlier, last = model.steps
     for name, step in earlier:
         x = _transformed(name, step, x)
-    if getattr(last[1], "__module__", "").startswith("xgboost") and any(map(_is_sparse, dict(earlier).values())):
+    if class_key(last_step(model))[0] == "xgboost" and any(map(_is_sparse, dict(earlier).values())):
         raise UnsupportedError(
             f"step {last[0]!r} was fitted on a sparse matrix, whose zeros XGBoost takes as missing: fit it with "
             "sparse_output=False in OneHotEncoder, or sparse_threshold=0 in ColumnTransformer"
@@ -60,6 +60,7 @@ def _pipeline(model: Any, x: Tensor) -> Methods:
 
 
 def _is_sparse(step: Any) -> bool:
+    step = getattr(step, "best_estimator_", step)
     if class_key(step) == ("sklearn", "FeatureUnion"):
         return any(_is_sparse(part) for _, part in step.transformer_list)
     if class_key(step) == ("sklearn", "Pipeline"):
