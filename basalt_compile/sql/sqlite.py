@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,19 @@ def _decode(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
 
 
+def _plain(value: Any) -> Any:
+    """sqlite3 would bind a NumPy number as a BLOB, which equals no number and is above all of them."""
+    return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+
+
 @contextlib.contextmanager
 def open_cursor(connection: sqlite3.Connection, query: Any, params: Any) -> Iterator[tuple[Any, list[Column]]]:
     """A cursor that steps through the query's rows, and its columns."""
     cursor = connection.cursor()
     cursor.row_factory = None
     try:
-        cursor.execute(query, params)
+        named = isinstance(params, Mapping)
+        cursor.execute(query, {name: _plain(params[name]) for name in params} if named else [*map(_plain, params)])
         yield cursor, [Column(name, decode=_decode) for name, *_ in cursor.description or ()]
     finally:
         with contextlib.suppress(sqlite3.ProgrammingError):  # an unfinished epoch may outlive its connection

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import sqlite3
 
@@ -225,3 +226,11 @@ def test_memory_is_flat_when_the_table_grows_ten_times(place):
     connection.close()
     small, large = map(int, run_python("-c", PEAKS, place).split())
     assert large - small < 4096  # kilobytes, beside 54,000 of further rows
+
+
+@pytest.mark.parametrize("limit", [np.int64(3), np.float32(2.5), np.array(3)])
+def test_sqlite_compares_a_numpy_parameter_as_a_number(limit):
+    query = "SELECT b FROM (SELECT 2 AS b UNION SELECT 3) WHERE b < "
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        for mark, params in (("?", (limit,)), (":limit", {"limit": limit})):
+            assert [b.tolist() for (b,) in sql.batches(connection, query + mark, params, batch_size=5)] == [[2]]
