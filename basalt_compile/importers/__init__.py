@@ -5,10 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from basalt_compile.errors import import_extra
 from basalt_compile.frontend.graph import Graph
 
 __all__ = ["from_onnx", "from_torch"]
+
+
+def _chosen(trainable: Any) -> bool | Sequence[str]:
+    return bool(trainable) if isinstance(trainable, np.bool_) else trainable
 
 
 def from_onnx(
@@ -26,7 +32,7 @@ def from_onnx(
     import_extra("onnx", "onnx")
     from basalt_compile.importers import loading, model
 
-    return model.convert(loading.load(path_or_proto), dims or {}, constants or {}, trainable)
+    return model.convert(loading.load(path_or_proto), dims or {}, constants or {}, _chosen(trainable))
 
 
 def from_torch(
@@ -41,4 +47,4 @@ def from_torch(
         import_extra(needed, "torch")
     from basalt_compile.importers import pytorch
 
-    return pytorch.convert(module, example_inputs, dynamic_shapes, trainable)
+    return pytorch.convert(module, example_inputs, dynamic_shapes, _chosen(trainable))

@@ -32,10 +32,18 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
-    for node in all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
-        yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
-        yield from (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors))
+    """Every tensor that a model stores, wherever it is. A sparse one is two."""
+    nodes = list(all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += [default for function in model.functions for default in function.attribute_proto]
+    sparse: list[onnx.SparseTensorProto] = []
+    for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    for attribute in attributes:
+        yield from (attribute.t, *attribute.tensors)
+        sparse += (attribute.sparse_tensor, *attribute.sparse_tensors)
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
 def _refuse_pointer(start: bytes, what: str) -> None:
@@ -68,7 +76,10 @@ def _external_file(location: str, model_path: Path) -> Path:
 
 
 def _read_external(tensor: onnx.TensorProto, model_path: Path | None) -> None:
-    info = external_data_helper.ExternalDataInfo(tensor)
+    try:
+        info = external_data_helper.ExternalDataInfo(tensor)
+    except ValueError as error:
+        raise ParameterError(f"the place of the external data of {tensor.name!r} is damaged: {error}") from error
     if model_path is None:
         raise ParameterError(f"the external data {info.location!r} is missing from the model: give the model's path")
     with _external_file(info.location, model_path).open("rb") as file:

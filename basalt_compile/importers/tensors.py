@@ -26,13 +26,23 @@ def dtype_of(code: int) -> DType:
     return _DTYPES[code]
 
 
+def _dense(tensor: onnx.SparseTensorProto) -> Array:
+    """Its indices are either flat, or a row of coordinates for each value."""
+    values, indices = to_array(tensor.values), to_array(tensor.indices)
+    try:
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        flat = indices.ndim == 1
+        places = np.ravel_multi_index((indices,) if flat else tuple(indices.T), (dense.size,) if flat else dense.shape)
+        dense.flat[places] = values.reshape(places.shape)
+    except (ValueError, TypeError) as error:
+        raise ParameterError(f"the sparse tensor {tensor.values.name!r} is damaged: {error}") from error
+    return dense
+
+
 def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
     """A tensor's values, dense."""
     if isinstance(tensor, onnx.SparseTensorProto):
-        values, indices = to_array(tensor.values), to_array(tensor.indices)
-        dense = np.zeros(tuple(tensor.dims), values.dtype)
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
-        return dense
+        return _dense(tensor)
     try:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:

@@ -204,3 +204,31 @@ def test_external_data_is_read_only_from_the_models_folder(tmp_path):
         edited.graph.initializer[0].external_data[0].value = location
         path.write_bytes(edited.SerializeToString())
         refused("outside the model's folder")
+
+
+def sparse_adder(values, indices):
+    source, tensor = model("(float[2, 2] x) => (float y) { y = Add(x, w) }"), onnx.numpy_helper.from_array
+    weight = onnx.helper.make_sparse_tensor(tensor(floats(*values), "w"), tensor(np.array(indices, np.int64)), [2, 2])
+    source.graph.sparse_initializer.append(weight)
+    return source
+
+
+@pytest.mark.parametrize("indices", [[1, 2], [[0, 1], [1, 0]]])
+def test_a_sparse_weight_may_have_external_data(tmp_path, indices):
+    source = sparse_adder([5, 7], indices)
+    values = source.graph.sparse_initializer[0].values
+    (tmp_path / "w.bin").write_bytes(values.raw_data)
+    onnx.external_data_helper.set_external_data(values, "w.bin")
+    values.ClearField("raw_data")
+    (tmp_path / "model.onnx").write_bytes(source.SerializeToString())
+    assert run(tmp_path / "model.onnx", np.zeros((2, 2))).tolist() == [[0, 5], [7, 0]]
+
+
+@pytest.mark.parametrize("indices", [[4], [-1], [[0, 2]], [0, 1]])
+def test_a_sparse_weight_with_wrong_indices_is_refused(indices):
+    with pytest.raises(bc.ParameterError, match="sparse tensor 'w' is damaged"):
+        bc.from_onnx(sparse_adder([5], indices))
+
+
+def test_trainable_may_be_a_numpy_bool():
+    assert [len(bc.from_onnx(adder(), trainable=flag).parameters()) for flag in (np.True_, np.False_)] == [1, 0]
