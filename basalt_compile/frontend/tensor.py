@@ -25,6 +25,7 @@ from basalt_compile.native.variable import Variable
 from basalt_compile.ops import (
     activations,
     arithmetic,
+    assembly,
     contraction,
     indexing,
     leaves,
@@ -49,6 +50,8 @@ class _Operands:
             return value
         if isinstance(value, Symbolic):
             return Tensor(leaves.scalar(value, dtypes.INT64))
+        if calls.holds_tensors(value):  # reading them would cut their gradients, and fix parameters at today's values
+            return _stack(value)
         wide = any(tensor.dtype == dtypes.FLOAT64 for tensor in calls.tensors_in(self._arguments))
         return derived(leaves.constant(value, dtypes.FLOAT64 if wide and np.asarray(value).dtype.kind == "f" else None))
 
@@ -58,6 +61,12 @@ class _Operands:
     def operand(self, value: Any) -> Any:
         """An argument that may be a tensor, or stay a number."""
         return value if isinstance(value, numbers.Number | np.bool_ | Symbolic | str) else self.node(value)
+
+    def index(self, value: Any) -> Any:
+        """An item of a subscript. As in NumPy, any sequence is an array of indices, even an empty one."""
+        if isinstance(value, list | tuple | range):
+            return self.node(value if len(value) else np.zeros(0, np.int64))
+        return self.node(value) if isinstance(value, np.ndarray) else value
 
     def other(self, value: Any) -> Any:
         """An argument that is usually not a tensor."""
@@ -243,9 +252,7 @@ class Tensor(calls.Argument):
 
     def __getitem__(self, key: Any) -> Tensor:
         items = key if isinstance(key, tuple) else (key,)
-        operands = _Operands(items)
-        key = tuple(operands.node(item) if isinstance(item, list | np.ndarray) else item for item in items)
-        return _applied(slicing.getitem, (self, key), {})
+        return _applied(slicing.getitem, (self, tuple(map(_Operands(items).index, items))), {})
 
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):
@@ -303,7 +310,7 @@ class Tensor(calls.Argument):
     mse, l1_loss = _methods(losses.mse, losses.l1_loss)
 
 
-_equal = lift(arithmetic.equal)
+_equal, _stack = lift(arithmetic.equal), lift(assembly.stack)
 
 
 class StoredTensor(Tensor):

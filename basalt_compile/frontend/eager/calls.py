@@ -32,6 +32,11 @@ def tensors_in(arguments: Iterable[Any]) -> list[Any]:
     return [item for item in flat if isinstance(item, Argument)]
 
 
+def holds_tensors(value: Any) -> bool:
+    """Whether a value is a tensor, or has one in its lists or tuples, however deep."""
+    return any(map(holds_tensors, value)) if isinstance(value, list | tuple) else isinstance(value, Argument)
+
+
 def called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], nodes: Iterable[Node]) -> Any:
     """Call a node function with these nodes in the places of the tensors."""
     rest = iter(nodes)

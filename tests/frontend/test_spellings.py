@@ -1,0 +1,28 @@
+"""Ways of writing things that users bring from NumPy and PyTorch."""
+
+import operator
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import basalt_compile as bc
+
+TABLE = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def test_tensors_in_a_list_keep_their_gradients_and_stay_live():
+    x, w = bc.input("x", ()), bc.parameter([1.0, 2.0])
+    y = (w * [[w[0], x], [1, w[1]]]).sum()
+    run = bc.compile([x], [y, bc.grad(y, w)])
+    w.assign([3, 4])
+    total, gradient = run(5)
+    assert total == 9 + 20 + 3 + 16
+    assert gradient.tolist() == [7, 13]
+
+
+def test_any_sequence_is_an_index():
+    keys = [(range(2), [2, 0]), ((0, 1), (1, 2)), (slice(None), (2, 1)), []]
+    x = bc.input("x", TABLE.shape)
+    for key, result in zip(keys, bc.compile([x], [x[key] for key in keys])(TABLE), strict=True):
+        assert_array_equal(result, TABLE[key], strict=True)
