@@ -141,6 +141,17 @@ def _one_or_many(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 and not isinstance(values[0], numbers.Integral) else values
 
 
+def _not_in_place(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """`weight -= step` would bind the name to a new tensor, and quietly leave the weight as it was."""
+
+    def method(self: Tensor, other: Any) -> Any:
+        if (result := operator(self, other))._readable:
+            raise ParameterError(f"{self} cannot change in place: use .assign(), or write a = a + b for a new tensor")
+        return result
+
+    return method
+
+
 class Tensor(calls.Argument):
     """A value in a graph, with a shape and a dtype. One that depends on no input can be read and differentiated."""
 
@@ -271,6 +282,9 @@ class Tensor(calls.Argument):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name or self._node.op.name}, shape={self.shape}, dtype={self.dtype})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __pos__(self) -> Tensor:
         return self
 
@@ -350,6 +364,9 @@ class StoredTensor(Tensor):
     def assign(self, array: Any) -> None:
         """Replace the value. Every function compiled over this tensor sees the new one."""
         self._variable.write(array)
+
+    __iadd__, __isub__ = map(_not_in_place, (Tensor.__add__, Tensor.__sub__))
+    __imul__, __itruediv__ = map(_not_in_place, (Tensor.__mul__, Tensor.__truediv__))
 
 
 _LEAVES: weakref.WeakValueDictionary[Node, Tensor] = weakref.WeakValueDictionary()

@@ -26,3 +26,16 @@ def test_any_sequence_is_an_index():
     x = bc.input("x", TABLE.shape)
     for key, result in zip(keys, bc.compile([x], [x[key] for key in keys])(TABLE), strict=True):
         assert_array_equal(result, TABLE[key], strict=True)
+
+
+@pytest.mark.parametrize("change", [operator.iadd, operator.isub, operator.imul, operator.itruediv])
+def test_changing_a_parameter_in_place_is_refused(change):
+    w = bc.parameter([1.0, 2.0])
+    with pytest.raises(bc.ParameterError, match="assign"):
+        change(w, w * 0.1)
+    assert change(w, bc.input("x", ("batch", 2))).shape == ("batch", 2)
+
+
+def test_a_loss_formats_as_a_number():
+    loss = bc.constant(1.5)
+    assert (f"{loss:.2f}", f"{loss}") == ("1.50", repr(loss))
