@@ -160,9 +160,7 @@ def dropout(x: Tensor, p: float) -> Tensor:
     """In training, `x` with each element zeroed with probability p and the rest scaled up; in inference, `x`."""
     if not isinstance(x, Tensor):
         raise ParameterError(f"dropout takes a tensor, not {type(x).__name__}")
-    with (x._context or context.current()).as_current():
-        key = leaves.state(context.current().next_seed(), "dropout_key", "uint64")
-    return _dropout(x, p, key, current_switch.get())
+    return _dropout(x, p, leaves.random_key(x._context), current_switch.get())
 
 
 def grad(y: Tensor, wrt: Tensor | Sequence[Tensor]) -> Any:

@@ -9,12 +9,14 @@ from typing import Any, cast
 
 from basalt_compile.errors import GraphError, ParameterError, ShapeError
 from basalt_compile.frontend import drawing
+from basalt_compile.frontend.leaves import random_key
+from basalt_compile.frontend.modes import current_switch
 from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived, lift, node_of
 from basalt_compile.graph import validation, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.native.context import common_context
-from basalt_compile.ops import effects, leaves, views
+from basalt_compile.ops import effects, leaves, random, views
 
 
 def _listed(tensors: Any, what: str) -> list[Tensor]:
@@ -101,7 +103,15 @@ class Graph:
         """A call's arguments, one for each input."""
         return in_order([str(tensor.name) for tensor in self._inputs], positional, named)
 
-    def _apply(self, *operands: Node) -> list[Node]:
+    @functools.cached_property
+    def _random_keys(self) -> list[Node]:
+        return random.keys_in(walk.ordered(self._output_nodes))
+
+    def _apply(self, operands: Sequence[Node], keys: Sequence[Node], switch: effects.Switch | None) -> list[Node]:
+        def in_callers_mode(node: Node) -> Node:
+            unowned = node.op is effects.BY_MODE and node.attrs["switch"] is None
+            return effects.by_mode(node.inputs[0], node.inputs[1], switch) if unowned else node
+
         dims: dict[str, Size] = {}
         for node, operand in zip(self._input_nodes, operands, strict=True):
             if operand.dtype != node.dtype:
@@ -117,15 +127,18 @@ class Graph:
             node: views.assume_shape(operand, walk.resized(node.shape, dims), f"the input {node.name!r}")
             for node, operand in zip(self._input_nodes, operands, strict=True)
         }
-        return walk.substitute(self._output_nodes, replacements, dims)
+        replacements.update(zip(self._random_keys, keys, strict=True))
+        outputs = walk.rewrite(self._output_nodes, in_callers_mode) if switch else self._output_nodes
+        return walk.substitute(outputs, replacements, dims)
 
     def __call__(self, /, *tensors: Any, **named: Any) -> Any:
         """Apply the graph to other tensors, by position or by name. The result shares the graph's parameters."""
         operands = self._in_order(tensors, named)
         if not all(isinstance(operand, Tensor) for operand in operands):
             raise GraphError("a graph is applied to tensors: to run it on arrays, compile it first")
-        common_context(tensor._context for tensor in (*operands, *self._outputs))
-        return self._packaged(lift(self._apply)(*operands))
+        owner = common_context(tensor._context for tensor in (*operands, *self._outputs))
+        keys = [random_key(owner) for _ in self._random_keys]  # each use of a layer has its own dropout masks
+        return self._packaged(lift(self._apply)(operands, keys, current_switch.get()))
 
     @property
     def _named_outputs(self) -> dict[str, Node]:

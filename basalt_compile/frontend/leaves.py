@@ -40,6 +40,12 @@ def state(array: Any, name: str | None = None, dtype: Any = None) -> StoredTenso
     return _stored(leaves.STATE, array, name, dtype)
 
 
+def random_key(owner: context.Context | None) -> StoredTensor:
+    """A new state for `ops.random` to draw from, seeded by this context or else the current one."""
+    with (owner or context.current()).as_current():
+        return state(context.current().next_seed(), "dropout_key", "uint64")
+
+
 def seed(n: int) -> None:
     """Seed the current context, from which layers draw their first weights and dropout its masks."""
     context.current().reseed(n)

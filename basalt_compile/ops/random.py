@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,12 @@ def uniform(key: Node, shape: Shape) -> Node:
     return hash_uniform(
         views.reshape(leaves.iota(sizes.product(shape), dtypes.UINT32), shapes.as_shape(shape)), low, high
     )
+
+
+def keys_in(nodes: Iterable[Node]) -> list[Node]:
+    """The keys that these nodes draw from."""
+    updates = (node.inputs for node in nodes if node.op is effects.WITH_UPDATE)
+    return [key for passed, key, _ in updates if passed is key and key.dtype == dtypes.UINT64]
 
 
 def check_probability(p: float) -> float:
