@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from basalt_compile.errors import ParameterError
@@ -67,6 +68,20 @@ def _outline(member: Member, ancestors: frozenset[int] = frozenset()) -> str:
     return f"{type(member).__name__}({inside})"
 
 
+def _in_own_mode(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method whose dropout follows its module's `eval()`."""
+
+    @functools.wraps(method)
+    def switched(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        token = current_switch.set(self._switch)
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            current_switch.reset(token)
+
+    return switched
+
+
 class Module:
     """A layer or a model. Attributes that hold parameters, states, graphs or other modules register themselves."""
 
@@ -78,6 +93,12 @@ class Module:
         module._switch = Switch()
         return module
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Make `module.forward(x)` mean the same as `module(x)`."""
+        super().__init_subclass__(**options)
+        if inspect.isfunction(forward := vars(cls).get("forward")):
+            cls.forward = _in_own_mode(forward)  # type: ignore[method-assign]
+
     def __init__(self) -> None:
         pass
 
@@ -85,13 +106,10 @@ class Module:
         """Build the module's result from its inputs."""
         raise ParameterError(f"{type(self).__name__} must define forward")
 
+    @_in_own_mode
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Apply the module."""
-        token = current_switch.set(self._switch)
-        try:
-            return self.forward(*args, **kwargs)
-        finally:
-            current_switch.reset(token)
+        return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -27,3 +27,12 @@ def test_eval_reaches_the_dropout_of_a_graph_that_a_module_applies():
     assert not bc.compile([x], y, training=True)(ONES).all()
     net.eval()
     assert_array_equal(bc.compile([x], y, training=True)(ONES), ONES)
+
+
+def test_calling_forward_directly_keeps_to_eval():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return bc.dropout(x, 0.5)
+
+    for layer in (Noisy(), nn.Dropout()):
+        assert_array_equal(layer.eval().forward(bc.constant(ONES)).numpy(), ONES)
