@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from typing import Any, cast
 
 from basalt_compile.errors import ParameterError
@@ -49,3 +50,24 @@ def random_key(owner: context.Context | None) -> StoredTensor:
 def seed(n: int) -> None:
     """Seed the current context, from which layers draw their first weights and dropout its masks."""
     context.current().reseed(n)
+
+
+def _restored(trained: bool, array: Any, name: str | None, frozen: bool) -> StoredTensor:
+    tensor = _stored(leaves.PARAMETER if trained else leaves.STATE, array, name, array.dtype)
+    tensor._variable.frozen = frozen
+    return tensor
+
+
+def _pickled(tensor: Tensor) -> tuple[Any, ...]:
+    """How `pickle` and `copy` rebuild a leaf, and so a module, in the current context."""
+    if isinstance(tensor, StoredTensor):
+        return _restored, (tensor._node.op is leaves.PARAMETER, tensor.numpy(), tensor.name, tensor._variable.frozen)
+    if (array := leaves.constant_value(tensor._node)) is None:
+        raise ParameterError(
+            f"{tensor} is part of a graph, so it cannot be copied alone: copy a Graph, or .detach() it"
+        )
+    return constant, (array, array.dtype)
+
+
+copyreg.pickle(Tensor, _pickled)
+copyreg.pickle(StoredTensor, _pickled)

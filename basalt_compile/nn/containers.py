@@ -31,8 +31,8 @@ class Sequential(Module):
     def __iter__(self) -> Iterator[Any]:
         return (getattr(self, str(index)) for index in range(self._count))
 
-    def __getitem__(self, index: int) -> Any:
-        return list(self)[index]
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(*list(self)[index]) if isinstance(index, slice) else list(self)[index]
 
     def forward(self, x: Any) -> Any:
         """Apply each layer to the last one's result."""

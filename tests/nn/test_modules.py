@@ -36,3 +36,36 @@ def test_calling_forward_directly_keeps_to_eval():
 
     for layer in (Noisy(), nn.Dropout()):
         assert_array_equal(layer.eval().forward(bc.constant(ONES)).numpy(), ONES)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_a_copy_has_its_own_weights_and_keeps_ties_and_modes(duplicate):
+    net = nn.Sequential(nn.Linear(16, 16).freeze(), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 16)).eval()
+    net[3].bias, net.table = net[1].bias, bc.constant(np.pi, "float64")
+    twin, x = duplicate(net), bc.input("x", ONES.shape)
+    assert twin[3].bias is twin[1].bias
+    assert twin.table.item() == np.pi
+    assert [name for name, _ in twin.named_parameters()] == [name for name, _ in net.named_parameters()]
+    run = bc.compile([x], [net(x), twin(x)], training=True)
+    before, same = run(ONES)
+    assert_array_equal(before, same)
+    twin[3].weight.assign(np.zeros((16, 16)))
+    after, changed = run(ONES)
+    assert_array_equal(before, after)
+    assert not changed.any()
+    with pytest.raises(bc.GraphError, match="frozen"):
+        bc.compile([x], twin(x).sum(), optimizer=bc.optim.SGD(twin[0].parameters(), 0.1))
+
+
+def test_a_tensor_that_is_computed_from_weights_is_not_copied():
+    layer = nn.Linear(2, 2)
+    layer.transposed = layer.weight.T
+    with pytest.raises(bc.ParameterError, match="cannot be copied alone"):
+        copy.deepcopy(layer)
+
+
+def test_a_slice_of_a_sequential_is_one_over_the_same_layers():
+    net = nn.Sequential(nn.Linear(16, 3), nn.ReLU(), nn.Linear(3, 1))
+    assert net[:-1](bc.input("x", ONES.shape)).shape == (8, 3)
+    assert net[:-1][0] is net[0]
+    assert [name for name, _ in net.named_parameters()] == ["0.weight", "0.bias", "2.weight", "2.bias"]
