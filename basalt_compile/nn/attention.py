@@ -9,7 +9,7 @@ from basalt_compile.frontend import functions
 from basalt_compile.frontend.leaves import constant
 from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.nn.dropout import Dropout
-from basalt_compile.nn.linear import Linear, positive
+from basalt_compile.nn.linear import Linear, check_batch_first, positive
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry
 from basalt_compile.ops import attention, random
@@ -29,7 +29,9 @@ class MultiheadAttention(Module):
         *,
         kdim: int | None = None,
         vdim: int | None = None,
+        batch_first: bool = True,
     ) -> None:
+        check_batch_first(batch_first, "MultiheadAttention")
         self.embed_dim = positive(embed_dim, "MultiheadAttention: embed_dim")
         self.num_heads = positive(num_heads, "MultiheadAttention: num_heads")
         if self.embed_dim % self.num_heads:

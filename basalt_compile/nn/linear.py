@@ -23,6 +23,12 @@ def positive(value: Any, what: str) -> int:
     return int(value)
 
 
+def check_batch_first(batch_first: bool, layer: str) -> None:
+    """PyTorch's argument is taken, so that its users' code carries over, but there is only one layout."""
+    if not batch_first:
+        raise ParameterError(f"{layer}: sequences are always batch-first: use x.swapaxes(0, 1) on one that is not")
+
+
 def uniform_weight(shape: tuple[int, ...], fan_in: int, fan_out: int) -> StoredTensor:
     """A parameter drawn uniformly within ±sqrt(6 / (fan_in + fan_out))."""
     draws = context.current().generator().random(shape, np.float32)

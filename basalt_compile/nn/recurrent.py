@@ -14,7 +14,7 @@ from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.nn.dropout import Dropout
-from basalt_compile.nn.linear import positive, uniform_weight
+from basalt_compile.nn.linear import check_batch_first, positive, uniform_weight
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry
 from basalt_compile.ops import activations, random, recurrent, transcendental, views
@@ -38,10 +38,12 @@ class _Recurrent(Module):
         num_layers: int = 1,
         bias: bool = True,
         *,
+        batch_first: bool = True,
         dropout: float = 0.0,
         bidirectional: bool = False,
     ) -> None:
         kind = type(self).__name__
+        check_batch_first(batch_first, kind)
         self.input_size = positive(input_size, f"{kind}: input_size")
         self.hidden_size = positive(hidden_size, f"{kind}: hidden_size")
         self.num_layers = positive(num_layers, f"{kind}: num_layers")
@@ -123,13 +125,22 @@ class RNN(_Recurrent):
         nonlinearity: str = "tanh",
         bias: bool = True,
         *,
+        batch_first: bool = True,
         dropout: float = 0.0,
         bidirectional: bool = False,
     ) -> None:
         if nonlinearity not in tuple(_NONLINEARITIES):
             raise ParameterError(f"RNN: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
         self.nonlinearity = nonlinearity
-        super().__init__(input_size, hidden_size, num_layers, bias, dropout=dropout, bidirectional=bidirectional)
+        super().__init__(
+            input_size,
+            hidden_size,
+            num_layers,
+            bias,
+            batch_first=batch_first,
+            dropout=dropout,
+            bidirectional=bidirectional,
+        )
 
     def _cell(self, weight: Node, bias: Node | None) -> tuple[recurrent.Cell, Node | None]:
         return recurrent.rnn_cell(weight, _NONLINEARITIES[self.nonlinearity]), bias

@@ -167,8 +167,10 @@ def top_k(x: Node, k: Any, axis: int = -1, *, largest: bool = True) -> tuple[Nod
     return _along(x, indices, axis), indices
 
 
-def cumsum(x: Node, axis: int | None = None) -> Node:
+def cumsum(x: Node, axis: int | None = None, dtype: Any = None) -> Node:
     """The running sum along an axis; with no axis, of the flattened tensor."""
+    if dtype is not None:
+        return reductions.in_dtype(x, dtype, lambda x: cumsum(x, axis))
     if axis is None:
         x, axis = views.reshape(x, (x.count,)), 0
     x = reductions.widened(x)

@@ -91,14 +91,19 @@ def widened(x: Node) -> Node:
     return x if x.dtype.kind == "f" else cast(x, dtypes.UINT64 if x.dtype.kind == "u" else dtypes.INT64)
 
 
-def sum(x: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def in_dtype(x: Node, dtype: Any, compute: Callable[[Node], Node]) -> Node:
+    """`compute(x)`, with NumPy's `dtype` argument: if there is one, both `x` and the result are converted to it."""
+    return compute(x) if dtype is None else cast(compute(cast(x, dtype)), dtype)
+
+
+def sum(x: Node, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
     """The sum over some axes; by default, over all."""
-    return reduce(SUM, widened(x), axis, keepdims)
+    return in_dtype(x, dtype, lambda x: reduce(SUM, widened(x), axis, keepdims))
 
 
-def prod(x: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def prod(x: Node, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
     """The product over some axes; by default, over all."""
-    return reduce(PROD, widened(x), axis, keepdims)
+    return in_dtype(x, dtype, lambda x: reduce(PROD, widened(x), axis, keepdims))
 
 
 def max(x: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
@@ -125,9 +130,13 @@ def _count(x: Node, axis: Axes, op: str) -> sizes.Size:
     return sizes.product(x.shape[index] for index in shapes.as_axes(axis, x.rank, op))
 
 
-def mean(x: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def mean(x: Node, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
     """The average over some axes; by default, over all."""
-    return in_floats(x, lambda x: sum(x, axis, keepdims=keepdims) / _count(x, axis, "mean"))
+
+    def average(x: Node) -> Node:
+        return sum(x, axis, keepdims=keepdims) / _count(x, axis, "mean")
+
+    return in_dtype(x, dtype, lambda x: in_floats(x, average))
 
 
 def var(x: Node, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Node:

@@ -223,14 +223,14 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Node:
     return broadcast_to(value, shape)
 
 
-def zeros_like(x: Node) -> Node:
-    """Zeros in the shape and dtype of `x`."""
-    return full(x.shape, 0, x.dtype)
+def zeros_like(x: Node, dtype: Any = None) -> Node:
+    """Zeros in the shape of `x`, and by default in its dtype."""
+    return full(x.shape, 0, x.dtype if dtype is None else dtype)
 
 
-def ones_like(x: Node) -> Node:
-    """Ones in the shape and dtype of `x`."""
-    return full(x.shape, 1, x.dtype)
+def ones_like(x: Node, dtype: Any = None) -> Node:
+    """Ones in the shape of `x`, and by default in its dtype."""
+    return full(x.shape, 1, x.dtype if dtype is None else dtype)
 
 
 def positions(shape: Shape, axis: int, dtype: dtypes.DType = dtypes.INT64) -> Node:

@@ -39,3 +39,20 @@ def test_changing_a_parameter_in_place_is_refused(change):
 def test_a_loss_formats_as_a_number():
     loss = bc.constant(1.5)
     assert (f"{loss:.2f}", f"{loss}") == ("1.50", repr(loss))
+
+
+def test_dtype_arguments_are_numpys():
+    def results(module, x):
+        return [
+            x.sum(0, "float64"),
+            (x * 40).astype("uint8").sum(dtype="uint8"),
+            (x + 0.5).prod(1, dtype="int32"),
+            (x > 1).mean(dtype="float64"),
+            module.cumsum(x > 1, 1, "float32"),
+            module.zeros_like(x, "int8"),
+            module.ones_like(x, dtype=bool),
+        ]
+
+    x = bc.input("x", TABLE.shape)
+    for result, expected in zip(bc.compile([x], results(bc, x))(TABLE), results(np, TABLE), strict=True):
+        assert_array_equal(result, expected, strict=True)

@@ -69,3 +69,10 @@ def test_a_slice_of_a_sequential_is_one_over_the_same_layers():
     assert net[:-1](bc.input("x", ONES.shape)).shape == (8, 3)
     assert net[:-1][0] is net[0]
     assert [name for name, _ in net.named_parameters()] == ["0.weight", "0.bias", "2.weight", "2.bias"]
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM, nn.MultiheadAttention])
+def test_batch_first_can_only_be_true(kind):
+    assert repr(kind(4, 2, batch_first=True)) == repr(kind(4, 2))
+    with pytest.raises(bc.ParameterError, match="always batch-first"):
+        kind(4, 2, batch_first=False)
