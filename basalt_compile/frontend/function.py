@@ -16,6 +16,7 @@ from basalt_compile.errors import ErrorCode, ParameterError
 from basalt_compile.exporting import bundle, folder, state
 from basalt_compile.frontend import feeds
 from basalt_compile.frontend.graph import Graph
+from basalt_compile.frontend.leaves import constant
 from basalt_compile.frontend.tensor import StoredTensor, Tensor, lift, node_of
 from basalt_compile.graph import walk
 from basalt_compile.graph.dtypes import Array, DType
@@ -49,6 +50,8 @@ class Optimizing(Protocol):
 
 def check_optimizer(optimizer: Optimizing) -> Optimizing:
     """`optimizer`, if it is one."""
+    if isinstance(optimizer, type):
+        raise ParameterError(f"optimizer must be an object, such as {optimizer.__name__}(parameters, lr), not a class")
     if not hasattr(optimizer, "_updates"):
         raise ParameterError(f"optimizer must be one from basalt_compile.optim, not {type(optimizer).__name__}")
     return optimizer
@@ -68,6 +71,17 @@ def _next_value(variable: Node, value: Node) -> Node:
     if variable.dtype.kind != value.dtype.kind:
         raise ParameterError(f"{name} is {variable.dtype}, but its update is {value.dtype}: convert it with astype")
     return views.assume_shape(cast(value, variable.dtype), variable.shape, f"the update of {name}")
+
+
+def _checked_updates(updates: Mapping[Any, Any] | None) -> dict[Node, Node]:
+    if not isinstance(updates, Mapping | None):
+        raise ParameterError(f"updates must map states to their next values, but is a {type(updates).__name__}")
+    checked = {}
+    for key, value in (updates or {}).items():
+        variable = node_of(key, "each key of updates")
+        plain = isinstance(value, int | float | np.generic | np.ndarray)
+        checked[variable] = _next_value(key, constant(value, variable.dtype) if plain else value)._node
+    return checked
 
 
 def build_computation(
@@ -132,9 +146,7 @@ class Function:
         self.graph, self.optimizer = graph, None if optimizer is None else check_optimizer(optimizer)
         self.training = optimizer is not None if training is None else bool(training)
         self._threads = None if threads is None else check_threads(threads)
-        self._updates = {
-            node_of(key, "each key of updates"): _next_value(key, value)._node for key, value in (updates or {}).items()
-        }
+        self._updates = _checked_updates(updates)
         # Layers may change mode later; this function, and a saved copy of it, keep the modes of now.
         nodes = walk.ordered([*graph._output_nodes, *self._updates.values()])
         self._pinned = {switch: switch.pinned for node in nodes if (switch := node.attrs.get("switch"))}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from basalt_compile import autodiff
@@ -165,7 +165,7 @@ def dropout(x: Tensor, p: float) -> Tensor:
 
 def grad(y: Tensor, wrt: Tensor | Sequence[Tensor]) -> Any:
     """The gradient of the scalar `y` with respect to a tensor, or a list of gradients for a list of tensors."""
-    tensors = [wrt] if isinstance(wrt, Tensor) else list(wrt)
+    tensors = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, Tensor) else [wrt]
     found = autodiff.grad(node_of(y, "grad: y"), [node_of(tensor, "grad: each of wrt") for tensor in tensors])
     owner = context.common_context(tensor._context for tensor in (y, *tensors))
     if y._readable and not [tensor for tensor in tensors if not tensor._readable]:

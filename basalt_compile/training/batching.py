@@ -34,7 +34,11 @@ class Rows:
     def __init__(self, graph: Graph, data: Any, batch_size: Any, shuffler: np.random.Generator | None) -> None:
         if batch_size is None or as_integer(batch_size, "batch_size") < 1:
             raise ParameterError(f"arrays need a batch_size of at least 1, not {batch_size}")
-        self._arrays = [np.asanyarray(array) for array in _arguments(graph, data)]
+        arguments = _arguments(graph, data)
+        try:
+            self._arrays = [np.asanyarray(array) for array in arguments]
+        except ValueError as error:
+            raise ShapeError(f"a tuple must hold an array for each input; give batches in a list: {error}") from error
         self._size, self._shuffler = int(batch_size), shuffler
         lengths = {array.shape[:1] for array in self._arrays}
         if len(lengths) != 1 or lengths == {()}:

@@ -56,3 +56,21 @@ def test_dtype_arguments_are_numpys():
     x = bc.input("x", TABLE.shape)
     for result, expected in zip(bc.compile([x], results(bc, x))(TABLE), results(np, TABLE), strict=True):
         assert_array_equal(result, expected, strict=True)
+
+
+def test_a_number_as_an_update_takes_its_states_dtype():
+    total, small = bc.state(2.5), bc.state(0, dtype="uint8")
+    bc.compile([], [], updates={total: 0, small: 200})()
+    assert (total.numpy(), small.numpy()) == (0, 200)
+    with pytest.raises(bc.ParameterError, match="300"):
+        bc.compile([], [], updates={small: 300})
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    w = bc.parameter(1.0)
+    with pytest.raises(bc.ParameterError, match="updates must map"):
+        bc.compile([], w, updates=[(w, w + 1)])
+    with pytest.raises(bc.ParameterError, match="not a class"):
+        bc.compile([], w, optimizer=bc.optim.SGD)
+    with pytest.raises(bc.ParameterError, match="wrt must be a tensor, not Linear"):
+        bc.grad(w, bc.nn.Linear(1, 1))

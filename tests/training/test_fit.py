@@ -127,3 +127,8 @@ def test_the_history_plots_itself(tmp_path):
     figure = history.plot(tmp_path / "history.png")
     assert [list(axes.lines[0].get_ydata()) for axes in figure.axes] == [history["loss"], [0.5] * 3]
     assert (tmp_path / "history.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ragged_arrays_are_refused():
+    with pytest.raises(bc.ShapeError, match="an array for each input"):
+        bc.fit(make_step(), ([X, Y], [X, Y]), epochs=1, batch_size=2)
