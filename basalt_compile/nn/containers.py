@@ -32,7 +32,12 @@ class Sequential(Module):
         return (getattr(self, str(index)) for index in range(self._count))
 
     def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(*list(self)[index]) if isinstance(index, slice) else list(self)[index]
+        if not isinstance(index, slice):
+            return list(self)[index]
+        part, layers = Sequential(), list(self)[index]
+        # Adding them would rename their weights after their new positions.
+        vars(part).update({str(place): layer for place, layer in enumerate(layers)}, _count=len(layers))
+        return part
 
     def forward(self, x: Any) -> Any:
         """Apply each layer to the last one's result."""

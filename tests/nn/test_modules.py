@@ -67,8 +67,8 @@ def test_a_tensor_that_is_computed_from_weights_is_not_copied():
 def test_a_slice_of_a_sequential_is_one_over_the_same_layers():
     net = nn.Sequential(nn.Linear(16, 3), nn.ReLU(), nn.Linear(3, 1))
     assert net[:-1](bc.input("x", ONES.shape)).shape == (8, 3)
-    assert net[:-1][0] is net[0]
-    assert [name for name, _ in net.named_parameters()] == ["0.weight", "0.bias", "2.weight", "2.bias"]
+    assert net[2:][0] is net[2]
+    assert [tensor.name for tensor in net.parameters()] == ["0.weight", "0.bias", "2.weight", "2.bias"]
 
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM, nn.MultiheadAttention])
