@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +12,6 @@ from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.sizes import Size, Symbolic
-
-
-class Storage(Protocol):
-    """What holds the value of a parameter or a state."""
-
-    name: str | None
-    shape: tuple[int, ...]
-    dtype: DType
-
-    def read(self) -> Array:
-        """A copy of the value."""
 
 
 class Data:
