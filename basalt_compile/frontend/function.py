@@ -21,6 +21,7 @@ from basalt_compile.frontend.tensor import StoredTensor, Tensor, lift, node_of
 from basalt_compile.graph import walk
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
+from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import cache
 from basalt_compile.native.context import check_threads, common_context
 from basalt_compile.native.variable import write_all
@@ -114,11 +115,10 @@ class Memory:
     def workspace_bytes(self, /, **dims: int) -> int:
         """The size of one call's temporaries, given each named dimension."""
         names = self._executable.program.run.dimensions
-        if set(dims) != set(names) or not all(
-            isinstance(size, int | np.integer) and size >= 0 for size in dims.values()
-        ):
+        dims = {name: as_integer(size, f"workspace_bytes: {name}") for name, size in dims.items()}
+        if set(dims) != set(names) or any(size < 0 for size in dims.values()):
             raise ParameterError(f"workspace_bytes needs a size for each of {list(names)}, but was given {dims}")
-        return self._executable.extent({name: int(size) for name, size in dims.items()}).workspace_bytes
+        return self._executable.extent(dims).workspace_bytes
 
 
 class _Route(NamedTuple):

@@ -74,3 +74,6 @@ def test_arguments_of_the_wrong_kind_are_named():
         bc.compile([], w, optimizer=bc.optim.SGD)
     with pytest.raises(bc.ParameterError, match="wrt must be a tensor, not Linear"):
         bc.grad(w, bc.nn.Linear(1, 1))
+    x = bc.input("x", ("batch",))
+    with pytest.raises(bc.ParameterError, match="batch must be an integer"):
+        bc.compile([x], x).memory.workspace_bytes(batch=True)
