@@ -23,7 +23,7 @@ def options_for(seed):
     """Each target in turn: with every pass, then with a random few skipped, with every pass again, and with none."""
     some = sorted(random.Random(seed).sample(passes.OPTIONAL, 2))
     skipped = [[], some, [], some, [], list(passes.OPTIONAL)][(seed + seed // 12) % 6]
-    return {"target": list(TARGETS)[(seed + seed // 4) % 4], "skipped": skipped, "threads": 1 + seed % 5 % 3}
+    return {"target": list(TARGETS)[(seed + seed // 4) % len(TARGETS)], "skipped": skipped, "threads": 1 + seed % 5 % 3}
 
 
 def check(scripts, options):
