@@ -16,7 +16,7 @@ import numpy as np
 
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.schedule.memory import aligned
-from benchmarks import frameworks, tables, timing
+from benchmarks import frameworks, startup, tables, timing
 from benchmarks.workloads import WORKLOADS
 
 WITH_PEER = ("run-tower", "run-dscnn", "run-mobilenet")
@@ -120,7 +120,7 @@ def export_and_build(folder):
     """Run in a new process on an empty cache. Prints the peak bytes of this process and of the compiler."""
     frameworks.basalt(WORKLOADS[LARGE], 1).export(folder, name="model")
     subprocess.run(["cc", "-O2", "model.c", "model_test.c", "-lm"], cwd=folder, check=True)
-    own = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]
+    own = startup.megabytes("VmHWM") * 1024
     print(json.dumps(1024 * max(int(own), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)))
 
 

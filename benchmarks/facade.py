@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import basalt_compile as bc
+from benchmarks import tables
 
 ROUNDS, STEPS = 9, 400
 
@@ -66,9 +67,9 @@ def main():
             for name, step in steps.items():
                 times[name] += [timed(step, batch) for batch in batches]
     medians = {name: statistics.median(samples) for name, samples in times.items()}
-    print("| train-tiny, one thread | µs a step | time / Basalt's |\n| --- | ---: | ---: |")
+    tables.header("train-tiny, one thread", "a step", "time / Basalt's")
     for name, median in medians.items():
-        print(f"| {name} | {median * 1e6:.0f} | {median / medians['Basalt facade']:.2f} |")
+        tables.row(name, tables.duration(median), f"{median / medians['Basalt facade']:.2f}×")
 
 
 if __name__ == "__main__":

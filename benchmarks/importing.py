@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import tables
+from benchmarks import startup, tables
 
 COLD_SECONDS, WARM_SECONDS, SPARE_MEGABYTES = 20, 2, 300
 
@@ -39,7 +38,7 @@ def answer(runtime, name, path, result):
         (found,) = onnxruntime.InferenceSession(path).run(None, feeds(name))
     seconds = time.perf_counter() - start
     np.save(result, found)
-    print(json.dumps([seconds, int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024]))
+    print(json.dumps([seconds, startup.megabytes("VmHWM")]))
 
 
 def measure(runtime, name, path, folder):

@@ -98,7 +98,7 @@ def verify(
     """Build a model's export, and compare its results with NumPy's, or for an .onnx file with ONNX Runtime's."""
     if not 0 <= tolerance < math.inf:
         raise typer.BadParameter(f"--tolerance must be finite and not negative, not {tolerance}")
-    if target != "native" and not all(f"#define {name} " in toolchain().macros for name in target_named(target).macros):
+    if target != "native" and not toolchain().runs(target_named(target)):
         raise ParameterError(
             f"this CPU cannot run the {target} target: export it, and run its self-test on one that can"
         )

@@ -52,9 +52,11 @@ class Toolchain:
     @property
     def native_target(self) -> Target:
         """The best target that this CPU runs."""
-        return next(
-            target for target in TARGETS.values() if all(f"#define {name} " in self.macros for name in target.macros)
-        )
+        return next(filter(self.runs, TARGETS.values()))
+
+    def runs(self, target: Target) -> bool:
+        """Whether this CPU has a target's instructions."""
+        return all(f"#define {name} " in self.macros for name in target.macros)
 
     def build(self, units: Sequence[str], library: Path) -> None:
         """Compile C texts side by side, and link them into a shared library."""

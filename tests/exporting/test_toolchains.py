@@ -122,7 +122,7 @@ def test_a_simd_target_needs_its_flags(tmp_path, target):
     assert f"net is for the {target} target" in done.stderr
     if target != "neon":
         program = build(folder, "-O2", *STRICT, *TARGETS[target].flags)
-        if all(f"#define {macro} " in toolchain().macros for macro in TARGETS[target].macros):
+        if toolchain().runs(TARGETS[target]):
             assert succeed(program, cwd=folder).endswith("net: passed\n")
 
 

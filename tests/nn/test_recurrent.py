@@ -1,13 +1,12 @@
 """RNN, GRU and LSTM."""
 
-import subprocess
-
 import numpy as np
 import pytest
 
 import basalt_compile as bc
 from basalt_compile import nn, optim
 from basalt_compile.native import cache
+from tests.exporting.building import STRICT, self_test
 from tests.support import needs_module
 
 KINDS = ["RNN", "GRU", "LSTM"]
@@ -140,9 +139,7 @@ def test_a_saved_training_step_goes_on_bit_for_bit(rng, tmp_path):
 
 def test_a_training_step_exports_as_strict_c(tmp_path):
     training_step(8)[0].export(tmp_path, name="lstm", max_dims={"batch": 4, "seq": 6})
-    flags = ["-std=c99", "-O1", "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Wvla", "-Wdouble-promotion", "-Werror"]
-    subprocess.run(["cc", *flags, *tmp_path.glob("*.c"), "-lm", "-o", tmp_path / "test"], check=True)
-    assert "passed" in subprocess.run([tmp_path / "test"], check=True, capture_output=True, text=True).stdout
+    self_test(tmp_path, "-O1", *STRICT)
 
 
 def test_a_step_of_an_lstm_is_two_kernels_and_packs_nothing():

@@ -1,5 +1,3 @@
-import subprocess
-
 import numpy as np
 import pytest
 
@@ -8,6 +6,7 @@ from basalt_compile import optim
 from basalt_compile.ml.predictions import walk_trees
 from basalt_compile.ops import reference
 from basalt_compile.ops.trees import Trees, tabulate
+from tests.exporting.building import STRICT, self_test
 
 EDGES = np.array([-np.inf, -1e300, -1, 0, 1e-320, 0.1, 1, 2, 3, 1e300, np.inf, np.nan])
 
@@ -93,6 +92,4 @@ def test_saves_and_exports_as_strict_c99(rng, tmp_path):
     bc.save(tmp_path / "forest.basalt", function)
     np.testing.assert_array_equal(bc.load(tmp_path / "forest.basalt")(rows), function(rows))
     function.export(tmp_path / "c", name="forest", max_dims={"batch": 20})
-    flags = ["-std=c99", "-O1", "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Wvla", "-Wdouble-promotion", "-Werror"]
-    subprocess.run(["cc", *flags, "forest.c", "forest_test.c", "-o", "test", "-lm"], cwd=tmp_path / "c", check=True)
-    subprocess.run([tmp_path / "c" / "test"], check=True)
+    self_test(tmp_path / "c", "-O1", *STRICT)
