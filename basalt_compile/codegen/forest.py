@@ -9,7 +9,7 @@ from basalt_compile.graph import sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import forest
 
-LANES = 16  # paths walked together: each step waits on two loads in turn, and the other paths fill the wait
+LANES = 10  # paths walked together, to fill the wait for each step's loads; more would not stay in registers
 BLOCK_ROWS = 256  # a task takes these through one tree after another, so that a tree is fetched once for them all
 PATH_WORK = 32 * SCALAR_WORK  # a dozen steps
 
