@@ -35,6 +35,22 @@ def postgres(postgres_url):
 
 
 @pytest.fixture
+def pgvector(request):
+    """A connection to a server with that extension. Debian 12 has none, so another build may be named."""
+    programs = os.environ.get("BASALT_TEST_PGVECTOR")
+    with (
+        server.throwaway_cluster(programs) if programs else contextlib.nullcontext() as url,
+        contextlib.closing(
+            needs_module("psycopg").connect(url or request.getfixturevalue("postgres_url"))
+        ) as connection,
+    ):
+        if not connection.execute("SELECT 1 FROM pg_available_extensions WHERE name = 'vector'").fetchone():
+            unavailable("needs pgvector, or in BASALT_TEST_PGVECTOR the programs of a PostgreSQL that has it")
+        connection.execute("CREATE EXTENSION IF NOT EXISTS vector")
+        yield connection
+
+
+@pytest.fixture
 def sqlite():
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
         yield connection

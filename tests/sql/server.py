@@ -17,12 +17,13 @@ def programs():
 
 
 @contextlib.contextmanager
-def _throwaway_cluster():
+def throwaway_cluster(programs):
+    """For a `with` block: the URL of a new cluster, run by the programs in this folder."""
     user, password = "postgres" if os.geteuid() == 0 else None, secrets.token_hex()  # it refuses to run as root
     with tempfile.TemporaryDirectory(prefix="basalt-postgres-") as folder:
 
         def run(program, *arguments):
-            command = [programs() / program, "-D", "data", *arguments]
+            command = [Path(programs, program), "-D", "data", *arguments]
             done = subprocess.run(command, cwd=folder, user=user, capture_output=True, text=True, timeout=120)
             log = Path(folder, "log")
             assert done.returncode == 0, done.stderr + (log.read_text() if log.exists() else "")
@@ -44,4 +45,4 @@ def _throwaway_cluster():
 def server():
     """For a `with` block: the URL in BASALT_TEST_POSTGRES, or else that of a cluster which lasts for the block."""
     url = os.environ.get("BASALT_TEST_POSTGRES")
-    return contextlib.nullcontext(url) if url else _throwaway_cluster()
+    return contextlib.nullcontext(url) if url else throwaway_cluster(programs())

@@ -192,15 +192,12 @@ def test_a_connection_lost_in_an_epoch_is_an_error_and_not_its_end(postgres):
         whole(postgres, query, fill=0)
 
 
-def test_pgvector(postgres):
-    if not postgres.execute("SELECT 1 FROM pg_available_extensions WHERE name = 'vector'").fetchone():
-        pytest.skip("this server has no pgvector")
-    postgres.execute("CREATE EXTENSION IF NOT EXISTS vector")
-    (schema,) = postgres.execute(
+def test_pgvector(pgvector):
+    (schema,) = pgvector.execute(
         "SELECT extnamespace::regnamespace FROM pg_extension WHERE extname = 'vector'"
     ).fetchone()
     query = f"SELECT x::{schema}.vector, x::{schema}.halfvec FROM (VALUES (NULL), ('[1,2.5,-3]')) AS rows (x)"
-    full, half = whole(postgres, query, batch_size=1, fill=0)
+    full, half = whole(pgvector, query, batch_size=1, fill=0)
     assert_array_equal(full, np.array([[0, 0, 0], [1, 2.5, -3]], "float32"), strict=True)
     assert_array_equal(half, full.astype("float16"), strict=True)
 
