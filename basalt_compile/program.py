@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ from basalt_compile.ops import leaves
 from basalt_compile.ops.lowered import PREPARED
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.schedule import schedule
+from basalt_compile.schedule.memory import aligned
 
 _overrides: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar("overrides", default=None)
 
@@ -100,25 +102,29 @@ class Executable:
         self.context.check_open()
         self.entry = cache.build(program.source, lambda: program.module.units(usable_cpus()))
         self._library = Library(self.entry)
-        self.variables: dict[Node, Variable] = {
-            node: Variable(self.context, walk.resized(node.shape, {}), node.dtype, node.name)
-            if node.op is PREPARED
-            else node.attrs["variable"]
-            for node in stored
-            if node.op is not leaves.CONSTANT
-        }
+        self._places = self._place(stored)
         self._binding = self._bind(stored)
         self._varying = validation.varying_tensors(self.computation.roots)
         self.invoke = runtime().basalt_call
+
+    def _place(self, stored: Sequence[Node]) -> dict[Node, tuple[Variable, int]]:
+        """Each buffer and offset. What is prepared lies together, in the order of its use, and so on huge pages."""
+        places = {node: (node.attrs["variable"], 0) for node in stored if leaves.is_variable(node)}
+        if prepared := [node for node in stored if node.op is PREPARED]:
+            lengths = [aligned(sizes.evaluate(node.count, {}) * node.dtype.itemsize) for node in prepared]
+            *offsets, total = itertools.accumulate(lengths, initial=0)
+            together = Variable(self.context, (total,), np.dtype(np.uint8), "the function's prepared weights")
+            places |= {node: (together, offset) for node, offset in zip(prepared, offsets, strict=True)}
+        return places
 
     def _bind(self, stored: Sequence[Node]) -> Any:
         prepare = self.program.prepare
         written = {variable for variable, _ in self.computation.updates}
         sources = set(variables_of(prepare.schedule.computation)) if prepare else set()
         slots = [
-            (self.variables[node].handle, ffi.NULL, node in written, node in sources)
-            if node in self.variables
-            else (ffi.NULL, ffi.from_buffer(node.attrs["data"].array), False, False)
+            (place[0].handle, place[1], ffi.NULL, node in written, node in sources)
+            if (place := self._places.get(node))
+            else (ffi.NULL, 0, ffi.from_buffer(node.attrs["data"].array), False, False)
             for node in stored
         ]
         routines = self._library.routine(RUN), self._library.routine(PREPARE) if prepare else ffi.NULL

@@ -171,7 +171,7 @@ int basalt_buffers_copy(struct context *context, struct buffer *const *buffers, 
 {
     struct slot *slots = calloc((size_t)count + 1, sizeof *slots);
     if (!slots) return OUT_OF_MEMORY;
-    for (int index = 0; index < count; index++) slots[index] = (struct slot){buffers[index], NULL, into_buffers, 0};
+    for (int index = 0; index < count; index++) slots[index] = (struct slot){buffers[index], 0, NULL, into_buffers, 0};
     lock();
     const int status = borrow(context, slots, count);
     if (!status) {
@@ -202,7 +202,7 @@ struct binding *basalt_binding_new(struct context *context, routine run, routine
     context->references++;
     for (int index = 0; index < slot_count; index++) {
         own[index] = slots[index];
-        binding->stored[index] = slots[index].buffer ? slots[index].buffer->data : slots[index].constant;
+        binding->stored[index] = slots[index].buffer ? (char *)slots[index].buffer->data + slots[index].offset : slots[index].constant;
     }
     unlock();
     return binding;

@@ -13,9 +13,10 @@ struct usage {
     int64_t live_tensors, live_bytes, peak_bytes;
 };
 
-/* One entry of a routine's `stored` table: a buffer, or else constant data that the caller keeps alive. */
+/* One entry of a routine's `stored` table: a place in a buffer, or else constant data that the caller keeps alive. */
 struct slot {
     struct buffer *buffer;
+    int64_t offset;
     void *constant;
     int written; /* by `run` */
     int source;  /* of what `prepare` computes */

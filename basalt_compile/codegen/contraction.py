@@ -6,7 +6,7 @@ are ever stored. Tiles are functions that all kernels share, which keeps the C s
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from basalt_compile.codegen import spelling, tiling
 from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site, smallest
@@ -20,6 +20,14 @@ from basalt_compile.passes.contractions import axes_of
 CACHE_LINE = 64
 SHALLOW = 64  # steps of depth
 PREFETCHED_BYTES = 1 << 17  # a smaller tensor is likely to be near already
+
+
+class Ahead(NamedTuple):
+    """Something to prefetch, if `test` holds at run time, and the bytes by which it moves on at each step."""
+
+    what: str
+    step: str
+    test: str = ""
 
 
 class _Planner:
@@ -85,15 +93,18 @@ class _Planner:
         ]
         return {"loops": loops, "end": bounds[passes.blocked], "fields": fields, "last": " && ".join(last)}
 
-    def fetched_ahead(self) -> tuple[str, Size]:
-        """What a tile prefetches for later tiles, and the bytes by which that moves on at each step."""
-        weights, inputs = (sizes.estimate(self.depth * length) for length in (self.columns, self.rows))
+    def fetched_ahead(self) -> list[Ahead]:
+        """What a tile prefetches for later tiles: stored weights, unless there is far more of the left operand."""
         step = self.left_depth.strides[-1] if self.left_depth.strides else 0
         if step != 1 and sizes.estimate(step) * self.itemsize >= CACHE_LINE:
-            return "columns", step * self.itemsize
-        if self.packed and self.right.source.op.family is Family.LEAF and weights * 2 > inputs:
-            return "panel", CACHE_LINE
-        return "rows", self.tile.rows * self.itemsize if self.left.layout.is_contiguous else 0
+            return [Ahead("columns", self.size(step * self.itemsize))]
+        rows = Ahead("rows", str(self.tile.rows * self.itemsize if self.left.layout.is_contiguous else 0))
+        many = 2 * sizes.estimate(self.columns)
+        if self.right.source.op.family is not Family.LEAF or not self.packed or smallest(self.rows) >= many:
+            return [rows]
+        if isinstance(self.rows, int):
+            return [Ahead("panel", str(CACHE_LINE))]
+        return [Ahead("panel", str(CACHE_LINE), f"{self.size(self.rows)} < {many}"), rows]
 
     def at(self, layout: Layout) -> tuple[str, Size]:
         """A walk's index at `row` and `column`, and its stride along a row."""
@@ -159,7 +170,6 @@ class _Planner:
         suffix = "" if self.lanes > 1 else f"_{node.dtype.name}"
         needed = tiling.tiles_needed(self.tile, self.rows, self.columns, self.lanes)
         tiles = {f"tile_{rows}x{columns}{suffix}": (test, rows, columns) for test, rows, columns in needed}
-        ahead, ahead_step = self.fetched_ahead()
         values = {
             **operands,
             "type": spelling.c_type(node.dtype),
@@ -175,8 +185,7 @@ class _Planner:
             "columns": self.size(self.columns),
             "whole_panels": self.columns % self.tile.columns == 0,
             "walk": self.walk(),
-            "ahead": ahead,
-            "ahead_step": self.size(ahead_step),
+            "ahead": self.fetched_ahead(),
             "line_elements": CACHE_LINE // self.itemsize,
             "choices": [(test, name) for name, (test, _, _) in tiles.items()],
             "streams": self.streams(),

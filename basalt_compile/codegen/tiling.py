@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from basalt_compile.codegen import spelling
@@ -119,9 +120,12 @@ def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, inline: bool = 
 
 def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:
     """The rows and columns of each tile that a product needs, after the condition for its use, first choice first."""
-    heights, widths = {tile.rows, (tile.rows + 1) // 2, 1}, {tile.columns}
+    widths = {tile.columns}
     if isinstance(rows, int):
         heights = {min(rows, tile.rows), rows % tile.rows} - {0}
+    else:  # each height costs compile time, so these are a few of those that can be left over
+        unit = math.gcd(tile.rows, *(factor for _, factor in rows.terms))
+        heights = {round_up(height, unit) for height in (1, 2, 4, tile.rows)}
     if isinstance(columns, int):
         widths = {round_up(width, lanes) for width in (min(columns, tile.columns), columns % tile.columns) if width}
     choices = []

@@ -22,6 +22,12 @@ MEMORY = "address,undefined,float-cast-overflow"
 pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="slow, and needs gcc's sanitizers: set CI=1")
 
 
+def first_value(node):
+    if leaves.is_variable(node):
+        return node.attrs["variable"].read()
+    return node.attrs["data"].array if node.op is leaves.CONSTANT else np.zeros(node.shape, node.dtype)
+
+
 def describe(function, arrays, calls):
     """The text of model.h, and the bytes that the harness reads."""
     executable = function._executable
@@ -29,10 +35,7 @@ def describe(function, arrays, calls):
     dims = feeds.read_dimensions(computation.inputs, [array.shape for array in arrays])
     extent, written = executable.extent(dims), {variable for variable, _ in computation.updates}
     sources = program.variables_of(prepare.schedule.computation) if prepare else []
-    stored = {
-        node: node.attrs["data"].array if node.op is leaves.CONSTANT else executable.variables[node].read()
-        for node in built.module.stored
-    }
+    stored = {node: first_value(node) for node in built.module.stored}
     sizes = [array.nbytes for array in (*arrays, *(np.empty(*output) for output in extent.outputs))]
     rows = [f"{{{value.nbytes}, {int(node in written)}, {int(node in sources)}}}" for node, value in stored.items()]
     header = f"""
