@@ -41,31 +41,31 @@ INLINE vec vec_trunc(vec x) { return with_sign_of(x, vec_floor(vec_abs(x))); }
 /* Adding 1.5 * 2^23 rounds a small float to an integer, and leaves that integer in the sum's low bits. */
 #define ROUNDER 12582912.0f
 
-/* x * 2^n, for a whole n from -252 to 254. */
-INLINE vec vec_scale(vec x, vec n)
+/* x * 2^n for a whole n from -252 to 254; but 0 where a < b, whatever x and n are. Underflow is slow on some CPUs. */
+INLINE vec scale_unless_less(vec x, vec n, vec a, vec b)
 {
 #if SIMD_AVX512
-    __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(x) : "v"(x), "v"(n), "Yk"(lanes_where(a, NOT_LESS, b)));
     return x;
 #else
     /* In two factors, since 2^n itself may be out of range. */
     const ivec biased = ivec_and(bits_of(vec_plus(n, ROUNDER + 254)), ivec_splat(511));
-    const ivec half = ivec_shift_right(biased, 1);
-    x = vec_multiply(x, vec_from_bits(ivec_shift_left(half, 23)));
-    return vec_multiply(x, vec_from_bits(ivec_shift_left(ivec_subtract(biased, half), 23)));
+    const ivec half = ivec_shift_right(biased, 1), kept = ivec_not(vec_less(a, b));
+    x = vec_multiply(x, vec_from_bits(ivec_and(kept, ivec_shift_left(half, 23))));
+    x = vec_multiply(x, vec_from_bits(ivec_shift_left(ivec_subtract(biased, half), 23)));
+    return vec_from_bits(ivec_and(kept, bits_of(x)));
 #endif
 }
 
 /* e^x = 2^n * e^r, with |r| <= ln(2) / 2. ln(2) is in two parts, the first so short that n times it is exact. */
 INLINE vec vec_exp(vec x)
 {
-    const ivec vanishes = vec_below(x, -104); /* kept from underflowing, which is slow on some CPUs */
-    x = vec_select(vanishes, vec_splat(0), vec_at_most(x, vec_splat(89)));
+    x = vec_at_most(x, vec_splat(89));
     const vec n = vec_plus(horner(x, vec_splat(1.44269504f), ROUNDER), -ROUNDER);
     const vec r = vec_fma(n, vec_splat(2.12194440e-4f), vec_fma(n, vec_splat(-0.693359375f), x));
     vec p = horner(vec_splat(0.0013820995f), r, 0.008368673f);
     p = horner(horner(horner(p, r, 0.041668262f), r, 0.16666521f), r, 0.49999994f);
-    return vec_select(vanishes, vec_splat(0), vec_scale(horner(horner(p, r, 1), r, 1), n));
+    return scale_unless_less(horner(horner(p, r, 1), r, 1), n, x, vec_splat(-104));
 }
 
 /* x = 2^n * (1 + f), with |f| <= 1/3. */
@@ -133,7 +133,7 @@ INLINE vec normal_tail(vec size)
     const vec n = vec_plus(vec_plus(q, ROUNDER), -ROUNDER), r = vec_subtract(q, n);
     vec p = horner(horner(vec_splat(1.5326471e-4f), r, 1.3390806e-3f), r, 9.618506e-3f); /* 2^r, |r| <= 1/2 */
     p = horner(horner(horner(horner(p, r, 0.0555036f), r, 0.24022648f), r, 0.6931472f), r, 1);
-    return vec_select(vec_less(vec_splat(6), size), vec_splat(0), vec_scale(p, n));
+    return scale_unless_less(p, n, vec_splat(6), size);
 }
 
 INLINE vec vec_normal_cdf(vec x)

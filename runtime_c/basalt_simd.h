@@ -144,8 +144,19 @@ INLINE vec vec_sqrt(vec x) { LANEWISE(vec, sqrtf(LANE(x))); }
 #endif
 #endif
 
+/* AVX-512 can apply an operation to some lanes only, which saves selecting afterwards. */
+#if SIMD_AVX512
+enum { NOT_LESS = 5, ORDERED = 7 };
+#define lanes_where(a, relation, b) __builtin_ia32_cmpps512_mask(a, b, relation, -1, 4)
+#define UNLESS_NAN(a, instruction, b) \
+    __asm__(instruction " %1, %0, %0%{%2%}" : "+v"(a) : "v"(b), "Yk"(lanes_where(a, ORDERED, a))); \
+    return a
+INLINE vec vec_maximum(vec a, vec b) { UNLESS_NAN(a, "vmaxps", b); }
+INLINE vec vec_minimum(vec a, vec b) { UNLESS_NAN(a, "vminps", b); }
+#else
 INLINE vec vec_maximum(vec a, vec b) { return vec_select(vec_not_equal(a, a), a, vec_at_least(b, a)); }
 INLINE vec vec_minimum(vec a, vec b) { return vec_select(vec_not_equal(a, a), a, vec_at_most(b, a)); }
+#endif
 
 /* Memory. These touch only the first `live` lanes' elements, and load zeros into the rest. */
 

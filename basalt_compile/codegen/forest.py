@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from basalt_compile.codegen import spelling
 from basalt_compile.codegen.kernel import SCALAR_WORK, Plan, Site
 from basalt_compile.codegen.standalone import common_values, planner
@@ -10,6 +12,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.ops import forest
 
 LANES = 10  # paths walked together, to fill the wait for each step's loads; more would not stay in registers
+GROVE = 20  # the most trees that a lone row walks together; its steps wait longer, since no tree is in L1
 BLOCK_ROWS = 256  # a task takes these through one tree after another, so that a tree is fetched once for them all
 PATH_WORK = 32 * SCALAR_WORK  # a dozen steps
 
@@ -18,7 +21,7 @@ PATH_WORK = 32 * SCALAR_WORK  # a dozen steps
 def _forest(site: Site, node: Node) -> Plan:
     x, *operands = node.inputs
     tables = dict(zip(forest.TABLES, operands, strict=False))
-    rows, trees = x.shape[0], tables["roots"].shape[0]
+    rows, trees = x.shape[0], sizes.estimate(tables["roots"].shape[0])
     values = common_values(site, node)
     values |= dict(zip(("x", *forest.TABLES), values["operands"], strict=False))
     values |= {
@@ -31,6 +34,7 @@ def _forest(site: Site, node: Node) -> Plan:
         "width": tables["values"].shape[1],
         "codes": tables["members"].shape[1] if "members" in tables else 0,
         "lanes": LANES,
+        "grove": math.ceil(trees / math.ceil(trees / GROVE)),
         "block": BLOCK_ROWS,
     }
     return Plan("forest", values, sizes.ceil_divide(rows, BLOCK_ROWS), rows * trees * PATH_WORK)

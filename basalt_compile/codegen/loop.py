@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from basalt_compile.codegen import spelling
-from basalt_compile.codegen.kernel import Loop, Plan, Site
+from basalt_compile.codegen.kernel import TASK_WORK, Loop, Plan, Site
 from basalt_compile.codegen.statements import (
     Block,
     Definitions,
@@ -33,7 +33,8 @@ from basalt_compile.schedule.groups import Geometry, Member
 
 SUM_BLOCK = 256  # steps of a float32 sum between moves into double
 WORTH_KEEPING = 8  # cycles: a dearer value is stored for the next stage instead of being computed again
-MAX_COPIES = 4  # sums down neighbouring columns that run side by side, to hide the latency of adding
+MAX_COPIES = 4  # reductions of neighbouring columns or rows that run side by side, to hide their latency
+SHORT_ROW = 32  # vectors
 MAX_ABREAST = 8  # neighbouring windows that share their loads
 MAX_TAPS = 5  # a run of so few steps is written out
 
@@ -94,6 +95,7 @@ class _Planner:
         self.run_axes = range(first, end)
         self.parallel = [axis for axis in range(len(axes)) if axis not in self.run_axes]
         self.along_rows = len(axes) - 1 in self.run_axes
+        self.width = 1 if self.along_rows else self.lanes  # the points of the parallel axes in one vector
 
         computed = [member for member in group.members if member.region is None]
         self.full = {member.node: member for member in computed if self.is_full(member)}
@@ -229,9 +231,9 @@ class _Planner:
             yield stage
 
     def strip(self, abreast: int, sweep: Sweep) -> Strip:
-        """The work on `abreast` neighbours along the last axis but one, and a sweep's step along the last."""
+        """The work on a sweep's step along the last parallel axis, for `abreast` neighbours along the one before."""
         copies = []
-        for steps in itertools.product(range(abreast), range(0, sweep.step, self.lanes)):
+        for steps in itertools.product(range(abreast), range(0, sweep.step, self.width)):
             shifts = dict(zip(reversed(self.parallel), reversed(steps), strict=False))
             place = self.place(self.parallel, shifts)
             copies.append((Block(self.site, self.reduced, place, sweep.live, self.numbers), shifts))
@@ -253,17 +255,27 @@ class _Planner:
         shared = any(walk and walk.strides[self.parallel[-2]] == 0 and walk.strides[-1] != 0 for walk in walks)
         return _side_by_side(self.axes[self.parallel[-2]], MAX_ABREAST) if shared else 1
 
+    def copies(self) -> int:
+        """How many reductions to run side by side along the last parallel axis, since each waits on itself."""
+        if not (self.parallel and self.run_axes and self.lanes > 1):
+            return 1
+        if not self.along_rows:
+            return _side_by_side(self.axes[-1] // self.lanes, MAX_COPIES) if len(self.group.members) <= 12 else 1
+        # A softmax over a short row mostly waits: for exp, and between its stages for the folds across lanes.
+        dear = any(getattr(node.op, "cost", 0) >= WORTH_KEEPING for node in self.full) and len(self.full) <= 16
+        short = sizes.estimate(self.geometry.run) <= SHORT_ROW * self.lanes
+        many = sizes.estimate(self.group.count) >= TASK_WORK and sizes.estimate(self.axes[self.parallel[-1]]) >= 16
+        return MAX_COPIES if dear and short and many else 1
+
     def plan(self) -> Plan:
-        vectorised = bool(self.parallel) and not self.along_rows
-        abreast, work, copies = self.abreast(), step_work(self.group, self.lanes), 1
-        if abreast == 1 and vectorised and self.run_axes and self.lanes > 1 and len(self.group.members) <= 12:
-            copies = _side_by_side(self.axes[-1] // self.lanes, MAX_COPIES)
-        parts = sweeps(self.axes[-1], self.lanes, copies) if vectorised else [Sweep(1)]
+        abreast, work = self.abreast(), step_work(self.group, self.lanes)
+        copies = self.copies() if abreast == 1 else 1
+        parts = sweeps(self.axes[self.parallel[-1]], self.width, copies) if self.parallel else [Sweep(1)]
         rows = sweeps(self.axes[self.parallel[-2]], 1, abreast) if abreast > 1 else [Sweep(1)]
         strips = [(row, [(sweep, self.strip(row.step, sweep)) for sweep in parts]) for row in rows]
         axes = {self.names[axis]: self.axes[axis] for axis in self.parallel}
         run = max(sizes.estimate(self.geometry.run), self.lanes * 2 if self.along_rows else 1)
-        nest = self.site.nest(axes, work * run, (abreast, self.lanes * copies if vectorised else 1))
+        nest = self.site.nest(axes, work * run, (abreast, self.width * copies if self.parallel else 1))
         runs = [Loop(self.names[axis], "0", self.site.size(self.axes[axis])) for axis in self.run_axes]
         flops = sum(member.count for member in self.group.members if member.region is None)
         values = {"nest": nest, "strips": strips, "abreast": abreast > 1, "runs": runs, "sum_block": SUM_BLOCK}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -35,9 +36,10 @@ from basalt_compile.passes.effects import choose_mode
 from basalt_compile.program import Executable, Extent
 
 MAX_REMEMBERED_SHAPES = 1024
+SMALL_RESULT = 1024  # elements
 # cffi's compiled FFI class has `from_buffer` without the Python wrapper, which costs half as much again.
 _address: Any = _cffi_backend.FFI().from_buffer
-_empty = np.empty
+_empty, _ndarray = np.empty, np.ndarray
 
 
 class Optimizing(Protocol):
@@ -162,6 +164,7 @@ class Function:
         self.memory = Memory(self._executable, variables)
         self._recorder = Recorder(self._executable) if profile else None
         self._routes: dict[Any, _Route] = {}
+        self._shortcut: tuple[Any, ...] = ()
 
     @property
     def source(self) -> str:
@@ -175,7 +178,18 @@ class Function:
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Run once. One output gives an array, several a tuple, a dict a dict; `out=` takes arrays in the same form."""
-        # Small models spend longer here than in C, so arrays like those of an earlier call are not checked again.
+        # Small models spend longer here than in C. The shortest way is for one array in and one out; see `_route_for`.
+        if len(arrays) == 1 and not named and self._shortcut:
+            x, (shape, dtype, result_shape, result_dtype, handle, invoke, extent) = arrays[0], self._shortcut
+            if type(x) is _ndarray and x.dtype is dtype and x.shape == shape and x.flags.carray:
+                result = _empty(result_shape, result_dtype)
+                if status := invoke(handle, [_address(x), _address(result)]):
+                    raise self._executable.error(status, extent)
+                return result
+        return self._call_by_route(arrays, named)
+
+    def _call_by_route(self, arrays: Sequence[Any], named: dict[str, Any]) -> Any:
+        """Arrays like those of an earlier call are not checked again."""
         # Plain loops are used because, for one or two arrays, a comprehension or a `map` costs more than they do.
         key: tuple[Any, ...] = ()
         try:
@@ -214,6 +228,10 @@ class Function:
             invoke = self._recorder.invoker(extent) if self._recorder else self._executable.invoke
             single = len(extent.outputs) == 1 and self.graph._output_names is None
             route = self._routes[key] = _Route(extent.handle, invoke, extent.outputs[0] if single else None, extent)
+            if route.single and len(inputs) == 1 and 0 < math.prod(route.single[0]) <= SMALL_RESULT:
+                # The smallest call gains the most. A plain tuple unpacks faster than a named one.
+                shortcut = (inputs[0].shape, inputs[0].dtype, *route.single, extent.handle, invoke, extent)
+                self._shortcut = min(self._shortcut or shortcut, shortcut, key=lambda each: math.prod(each[0]))
         return route
 
     def _call_with_checks(self, positional: Sequence[Any], named: dict[str, Any]) -> Any:
