@@ -12,7 +12,6 @@ from basalt_compile.graph.node import Node
 from basalt_compile.ops import forest
 
 LANES = 10  # paths walked together, to fill the wait for each step's loads; more would not stay in registers
-GROVE = 20  # the most trees that a lone row walks together; its steps wait longer, since no tree is in L1
 BLOCK_ROWS = 256  # a task takes these through one tree after another, so that a tree is fetched once for them all
 PATH_WORK = 32 * SCALAR_WORK  # a dozen steps
 
@@ -34,7 +33,7 @@ def _forest(site: Site, node: Node) -> Plan:
         "width": tables["values"].shape[1],
         "codes": tables["members"].shape[1] if "members" in tables else 0,
         "lanes": LANES,
-        "grove": math.ceil(trees / math.ceil(trees / GROVE)),
+        "grove": math.ceil(trees / math.ceil(trees / LANES)),  # the trees that a lone row walks together
         "block": BLOCK_ROWS,
     }
     return Plan("forest", values, sizes.ceil_divide(rows, BLOCK_ROWS), rows * trees * PATH_WORK)

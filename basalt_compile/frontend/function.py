@@ -25,6 +25,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import cache
 from basalt_compile.native.context import check_threads, common_context
+from basalt_compile.native.library import ffi
 from basalt_compile.native.variable import write_all
 from basalt_compile.observe import report
 from basalt_compile.observe.profile import Profile
@@ -36,7 +37,7 @@ from basalt_compile.passes.effects import choose_mode
 from basalt_compile.program import Executable, Extent
 
 MAX_REMEMBERED_SHAPES = 1024
-SMALL_RESULT = 1024  # elements
+SMALL_ARRAY = 1024  # elements
 # cffi's compiled FFI class has `from_buffer` without the Python wrapper, which costs half as much again.
 _address: Any = _cffi_backend.FFI().from_buffer
 _empty, _ndarray = np.empty, np.ndarray
@@ -178,14 +179,21 @@ class Function:
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Run once. One output gives an array, several a tuple, a dict a dict; `out=` takes arrays in the same form."""
-        # Small models spend longer here than in C. The shortest way is for one array in and one out; see `_route_for`.
+        # Small models spend longer here than in C, so the shortest way is written out; see `_offer_shortcut`.
         if len(arrays) == 1 and not named and self._shortcut:
-            x, (shape, dtype, result_shape, result_dtype, handle, invoke, extent) = arrays[0], self._shortcut
-            if type(x) is _ndarray and x.dtype is dtype and x.shape == shape and x.flags.carray:
-                result = _empty(result_shape, result_dtype)
-                if status := invoke(handle, [_address(x), _address(result)]):
-                    raise self._executable.error(status, extent)
-                return result
+            x, (shape, dtype, idle, invoke, extent) = arrays[0], self._shortcut
+            if type(x) is _ndarray and x.dtype is dtype and x.shape == shape:
+                try:
+                    feed, result, addresses = borrowed = idle.pop()
+                except IndexError:  # another thread has them
+                    return self._call_by_route(arrays, named)
+                try:
+                    feed[...] = x
+                    if status := invoke(extent.handle, addresses):
+                        raise self._executable.error(status, extent)
+                    return result.copy()
+                finally:
+                    idle.append(borrowed)
         return self._call_by_route(arrays, named)
 
     def _call_by_route(self, arrays: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -228,11 +236,17 @@ class Function:
             invoke = self._recorder.invoker(extent) if self._recorder else self._executable.invoke
             single = len(extent.outputs) == 1 and self.graph._output_names is None
             route = self._routes[key] = _Route(extent.handle, invoke, extent.outputs[0] if single else None, extent)
-            if route.single and len(inputs) == 1 and 0 < math.prod(route.single[0]) <= SMALL_RESULT:
-                # The smallest call gains the most. A plain tuple unpacks faster than a named one.
-                shortcut = (inputs[0].shape, inputs[0].dtype, *route.single, extent.handle, invoke, extent)
-                self._shortcut = min(self._shortcut or shortcut, shortcut, key=lambda each: math.prod(each[0]))
+            if route.single and len(inputs) == 1:
+                self._offer_shortcut(route, inputs[0])
         return route
+
+    def _offer_shortcut(self, route: _Route, x: Array) -> None:
+        """Keep an input and a result for the smallest call so far: copying so little beats finding two addresses."""
+        largest = math.prod(self._shortcut[0]) if self._shortcut else SMALL_ARRAY
+        if 0 < x.size <= largest and math.prod(route.extent.outputs[0][0]) <= SMALL_ARRAY:
+            own = [_empty(x.shape, x.dtype), *route.extent.new_outputs()]
+            idle = [(*own, ffi.new("void *[]", [*map(_address, own)]))]
+            self._shortcut = (x.shape, x.dtype, idle, route.invoke, route.extent)
 
     def _call_with_checks(self, positional: Sequence[Any], named: dict[str, Any]) -> Any:
         nodes = self._computation.inputs
