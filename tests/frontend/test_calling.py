@@ -120,9 +120,17 @@ def test_odd_outputs_are_each_an_array_of_their_own():
 
 
 def test_results_belong_to_the_caller(double):
-    first = double([[1, 1, 1]])
-    double([[5, 5, 5]])
-    assert_array_equal(first, [[2, 2, 2]])
+    results = [double(np.full((1, 3), value, "f")) for value in range(4)]
+    assert_array_equal(results, [[[2 * value] * 3] for value in range(4)])
+
+
+def test_a_repeated_small_call_fails_and_recovers_like_a_first():
+    index = bc.input("index", (1,), "int64")
+    f = bc.compile([index], bc.constant(TABLE)[index])
+    for _ in range(3):
+        assert_array_equal(f(np.array([1])), TABLE[1:])
+        with pytest.raises(bc.BasaltError, match="out of range"):
+            f(np.array([2]))
 
 
 def test_each_call_draws_another_mask():

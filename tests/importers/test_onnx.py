@@ -138,6 +138,28 @@ def test_decomposed_layer_norm_and_gelu_become_the_native_ones():
     assert "gelu" not in primitives(model(text, 11, scale=np.float32(1.41), **numbers))
 
 
+def kernels(graph):
+    return len(bc.compile(graph)._executable.program.run.steps)
+
+
+def test_decomposed_attention_takes_the_kernels_of_the_native_one():
+    text = """(float[N, 4, 24, 16] q, float[N, 4, 24, 16] k, float[N, 4, 24, 16] v, float[N, 1, 1, 24] mask)
+        => (float y) { t = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, t)  scaled = Div(s, four)
+        masked = Add(scaled, mask)  p = Softmax<axis = -1>(masked)  y = MatMul(p, v) }"""
+    imported = bc.from_onnx(model(text, four=np.float32(4)))
+    q, k, v, mask = imported.inputs
+    assert kernels(imported) == kernels(bc.Graph(imported.inputs, bc.attention(q, k, v, mask=mask)))
+
+
+def test_batch_norm_after_a_frozen_convolution_takes_no_kernel(rng):
+    weights = {"w": rng.standard_normal((8, 3, 3, 3), "f"), **{name: rng.random(8, "f") + 1 for name in "sbmv"}}
+    plain, normalised = (
+        bc.from_onnx(model(f"(float[N, 3, 9, 9] x) => (float y) {{ c = Conv(x, w)  {rest} }}", **weights))
+        for rest in ("y = Relu(c)", "n = BatchNormalization(c, s, b, m, v)  y = Relu(n)")
+    )
+    assert kernels(normalised) == kernels(plain)
+
+
 def test_four_bit_weights_are_dequantised():
     source = model("(float[1] s) => (float y) { y = DequantizeLinear(w, s) }", 21)
     source.graph.initializer.append(onnx.helper.make_tensor("w", onnx.TensorProto.INT4, [3], [-8, 1, 7]))

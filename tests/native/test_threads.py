@@ -41,10 +41,11 @@ def test_the_same_bits_on_any_number_of_threads(rng):
     assert train(1) == train(2) == train(3)
 
 
-def test_four_threads_call_one_function(rng):
+@pytest.mark.parametrize("batches", [(1, 7, 64, 100), (1, 1, 1, 1)])
+def test_four_threads_call_one_function(batches, rng):
     x, w = bc.input("x", ("n", 128)), bc.parameter(rng.standard_normal((128, 128)))
     f = bc.compile([x], bc.softmax(bc.tanh(x @ w) @ w), threads=2)
-    arrays = [rng.standard_normal((rows, 128), "f") for rows in (1, 7, 64, 100)]
+    arrays = [rng.standard_normal((rows, 128), "f") for rows in batches]
     serial = [f(array).tobytes() for array in arrays]
     with ThreadPoolExecutor(4) as pool:
         seen = list(pool.map(lambda array: {f(array).tobytes() for _ in range(1000)}, arrays))

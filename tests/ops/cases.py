@@ -63,6 +63,9 @@ VECTOR_CASES = [
     *cases("a.sum(); a.sum(0); a.max(1); a.sum((0, 2)); bc.logsumexp(a, (0, 2))", (2, 4100, 17)),
     *cases("bc.softmax(a); bc.log_softmax(a); bc.softmax(a, 0); bc.layer_norm(a, b, c)", NAMED, (19,), (19,)),
     *cases("bc.softmax(a); bc.logsumexp(a, 1); a.max(1); a.argmin(1); a.sum(1)", (40, 5), special=True),
+    # Enough short rows that several run side by side, and some left over.
+    *cases("bc.softmax(a); bc.logsumexp(a, 2); bc.softmax(a + b)", ("n", 19, 35), (19, 35)),
+    *cases("bc.softmax(a); bc.log_softmax(a)", ("n", 19, 35), special=True),
     *cases("a.T; a[1:, ::-2]; a[::-3]; a[9::-2]; a.T.reshape(-1); bc.broadcast_to(a, (2, n, 19)); a / n", NAMED),
     *cases("bc.pad(a, [(1, 0), (2, 3)], constant_values=2); bc.concatenate([a, a * 2], 1); bc.tril(a)", NAMED),
     *cases("lift(ops.assembly.copy)(a.T); a + bc.arange(17, dtype='float32')", (33, 17)),
