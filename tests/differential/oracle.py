@@ -46,6 +46,9 @@ def _noisy(node, operands, rng):
     value = scale = reference.apply(node, operands, {})
     if name == "normalize" and np.isinf(np.sum(operands[0] * operands[0], where=np.isfinite(operands[0]))):
         return value * np.nan  # the squares overflow, which the reference's float64 hides
+    if name == "softmax":  # a zero that is an underflow is rounded, not exact
+        underflows = (value == 0) & (node.op.reference(operands[0].astype(np.float64), **node.attrs) > 0)
+        scale = np.where(underflows, np.finfo(node.dtype).smallest_subnormal, value)
     if name in SUMS:
         scale = reference.apply(node, [np.abs(x) if x.dtype.kind == "f" else x for x in operands], {})
         if any((np.isfinite(x) & (np.abs(x) > np.sqrt(np.finfo(node.dtype).max))).any() for x in operands):
