@@ -1,8 +1,9 @@
 /* The contract between a contraction kernel and its tiles.
  *
- * tile_RxC(sums, rows, right, depth, ahead) adds up, for r < R and c < C, the products rows[r][i] * right[j + c] at each
- * step of the depth, and writes the total to sums[r * depth->sums_stride + c]. It reads all R pointers and C columns.
- * Meanwhile it prefetches from `ahead`, which may be any address, what later tiles will read. */
+ * tile_RxC(sums, rows, right, depth, ahead, ahead_step) adds up, for r < R and c < C, the products
+ * rows[r][i] * right[j + c] at each step of the depth, and writes the total to sums[r * depth->sums_stride + c]. It
+ * reads all R pointers and C columns. Meanwhile it prefetches what later tiles will read, from `ahead`, which may be
+ * any address, and `ahead_step` bytes further at each step. */
 #ifndef BASALT_TILE_H
 #define BASALT_TILE_H
 
@@ -25,6 +26,11 @@
 #define NOT_UNROLLED _Pragma("clang loop unroll(disable)")
 #else
 #define NOT_UNROLLED
+#endif
+#if defined(__GNUC__) && !defined(__clang__)
+#define BY_FOURS _Pragma("GCC unroll 4")
+#else
+#define BY_FOURS NOT_UNROLLED
 #endif
 
 INLINE vec tile_fma(vec a, vec b, vec sum)
@@ -69,7 +75,6 @@ struct depth {
     isize runs, length;
     isize left_start, left_run, left_step;
     isize right_start, right_run, right_step;
-    isize ahead_step; /* in bytes */
     isize sums_stride;
     int add; /* to what is in the sums; each call starts from zero, so a long sum is a blocked one */
 };

@@ -54,6 +54,7 @@ class _Planner:
         rows = rows if rows >= 16 else min(sizes.estimate(self.rows), sizes.TYPICAL_DIMENSION)
         estimates = (smallest(self.stack), rows, sizes.estimate(self.depth), sizes.estimate(self.columns))
         self.blocking = tiling.choose_blocking(site.target, self.tile, self.itemsize, estimates, self.passes.single)
+        self.panel_lines = -(-self.tile.columns * self.itemsize // CACHE_LINE)
         self.broad = self.tile == site.target.broad_tile
         self.sums_stride = self.tile.columns if self.passes.single else self.blocking.columns
 
@@ -93,11 +94,19 @@ class _Planner:
         ]
         return {"loops": loops, "end": bounds[passes.blocked], "fields": fields, "last": " && ".join(last)}
 
+    def next_pass(self) -> list[Ahead]:
+        """Each tile fetches a column of the next pass's cache lines: first the right operand's, then the left's."""
+        if not self.passes.streamed:
+            return []
+        left, right = (self.size(layout.strides[-1] * self.itemsize) for layout in (self.left_depth, self.right_depth))
+        first_rows = self.panel_lines * self.tile.rows
+        return [Ahead("next right", right, f"!last && r < {first_rows}"), Ahead("next left", left, "!last")]
+
     def fetched_ahead(self) -> list[Ahead]:
         """What a tile prefetches for later tiles: stored weights, unless there is far more of the left operand."""
         step = self.left_depth.strides[-1] if self.left_depth.strides else 0
         if step != 1 and sizes.estimate(step) * self.itemsize >= CACHE_LINE:
-            return [Ahead("columns", self.size(step * self.itemsize))]
+            return [*self.next_pass(), Ahead("columns", self.size(step * self.itemsize))]
         rows = Ahead("rows", str(self.tile.rows * self.itemsize if self.left.layout.is_contiguous else 0))
         many = 2 * sizes.estimate(self.columns)
         if self.right.source.op.family is not Family.LEAF or not self.packed or smallest(self.rows) >= many:
@@ -186,6 +195,7 @@ class _Planner:
             "whole_panels": self.columns % self.tile.columns == 0,
             "walk": self.walk(),
             "ahead": self.fetched_ahead(),
+            "panel_lines": self.panel_lines,
             "line_elements": CACHE_LINE // self.itemsize,
             "choices": [(test, name) for name, (test, _, _) in tiles.items()],
             "streams": self.streams(),

@@ -18,6 +18,8 @@ from basalt_compile.targets import Target, Tile
 
 LONGEST_PASS = 1024  # steps; it also bounds how many terms are added one after another
 FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their passes are shorter
+STREAMED_DEPTH = 512  # steps: operands so deep come from beyond L2
+STREAMED_PASS = 96  # steps: this pass and the next stay in L2 together, however their strides crowd its sets
 _VECTOR_FORMS = {
     "zero": "vec_splat(0)",
     "splat": "vec_splat(%s)",
@@ -41,6 +43,7 @@ class Passes:
     axes: Shape
     blocked: int
     block: int
+    streamed: bool  # each step reads new cache lines of both operands, so each pass prefetches the next
 
     @property
     def nested(self) -> bool:
@@ -58,10 +61,13 @@ def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -
     axes = axes_between([*left.cuts(), *right.cuts(), left.count]) or (1,)
     far = any(sizes.estimate(stride) >= FAR_STRIDE for layout in (left, right) for stride in layout.strides[-1:])
     limit = min(target.panel_bytes // row_bytes, LONGEST_PASS) // (2 if far else 1)
+    # A weight's gradient is such a product: its depth is the batch, which both operands hold as rows.
+    streamed = len(axes) == 1 and sizes.estimate(axes[0]) >= STREAMED_DEPTH and sizes.estimate(left.strides[-1]) >= 16
+    limit = min(limit, STREAMED_PASS) if streamed else limit
     nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= limit
     blocked = len(axes) - 1 - nested
     length, block = axes[blocked], limit // sizes.estimate(axes[-1]) if nested else limit
-    return Passes(axes, blocked, -(-length // -(-length // block)) if isinstance(length, int) else block)
+    return Passes(axes, blocked, -(-length // -(-length // block)) if isinstance(length, int) else block, streamed)
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,9 @@ def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, inline: bool = 
     # A small tile takes several steps at once, into sums of their own, since each FMA waits for the last on its sum.
     ways = min(max(8 // (rows * vectors), 1), 4)
     values = {"rows": rows, "vectors": vectors, "columns": columns, "ways": ways, "type": kind, "forms": forms}
-    return Plan("tile", {**values, "offsets": offsets, "broad": broad, "sum_type": sum_type, "inline": inline}, 0, 0)
+    values |= {"offsets": offsets, "broad": broad, "sum_type": sum_type, "inline": inline}
+    # Counting steps takes turns on the ports that multiply wide vectors. Only the busiest tile is worth more code.
+    return Plan("tile", {**values, "unrolled": lanes >= 16 and rows * vectors >= 24 and not inline}, 0, 0)
 
 
 def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:

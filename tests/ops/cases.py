@@ -80,6 +80,8 @@ VECTOR_CASES = [
             *((6, 7, 64), (7, 7, 65), (11, 33, 1), (13, 1100, 70), (2, 4096, 3), (170, 130, 80)),
         ]
     ),
+    *cases("a.T @ b", (601, 50), (601, 70)),  # a weight's gradient, in short passes
+    *cases("a.reshape(-1, 20).T @ b.reshape(-1, 64)", ("n", 5, 20), ("n", 5, 64)),
     *cases("bc.relu(a @ b + c); a.T @ (a @ b); (a @ b) @ b.T", NAMED, (19, 21), (21,), kind="constant"),
     *cases(
         "a @ b.swapaxes(1, 2); bc.einsum('bij,bkj->ki', a, b); bc.attention(a, b, b, causal=True)", *[(2, "n", 9)] * 2
