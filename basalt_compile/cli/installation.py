@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import platform
 import shlex
+import shutil
 from collections.abc import Callable
 from typing import Annotated
 
@@ -13,6 +14,7 @@ import typer
 
 import basalt_compile as bc
 from basalt_compile.errors import BasaltError, CompileError
+from basalt_compile.folders import cache_folder, templates_folder
 from basalt_compile.native import cache as disk
 from basalt_compile.native.context import resolve_threads
 from basalt_compile.native.toolchain import run_compiler, toolchain
@@ -33,13 +35,14 @@ _EXTRAS = {
 def _cache_summary() -> str:
     entries = disk.entries()
     used = sum(entry.bytes for entry in entries)
-    return f"{disk.directory()}: {len(entries):,} programs, {used / 2**20:,.1f} of {disk.MAX_BYTES / 2**20:,.0f} MiB"
+    return f"{cache_folder()}: {len(entries):,} programs, {used / 2**20:,.1f} of {disk.MAX_BYTES / 2**20:,.0f} MiB"
 
 
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled programs.")] = False) -> None:
     """Show the cache of compiled programs, or clear it."""
     if clear:
         disk.prune(0)
+        shutil.rmtree(templates_folder(), ignore_errors=True)
     print(_cache_summary())
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 
 from basalt_compile.codegen import spelling
+from basalt_compile.codegen.bytecode import CheckedBytecode
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries these two folders inside the package; a checkout has them beside it.
@@ -46,6 +47,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        bytecode_cache=CheckedBytecode(settings=Path(__file__).read_bytes()),
     )
     environment.filters["comment"] = spelling.comment
     return environment

@@ -13,9 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from basalt_compile.errors import CompileError
+from basalt_compile.folders import cache_folder
 from basalt_compile.native.toolchain import Toolchain, toolchain
 
 MAX_BYTES = 1 << 30
@@ -33,18 +32,10 @@ class Entry:
     used: float
 
 
-def directory() -> Path:
-    """Where the cache is."""
-    try:
-        return Path(os.environ.get("BASALT_CACHE_DIR") or platformdirs.user_cache_dir("basalt")).expanduser().absolute()
-    except RuntimeError as error:
-        raise CompileError("there is no home folder to keep compiled code in: set BASALT_CACHE_DIR") from error
-
-
 def entries() -> list[Entry]:
     """What the cache holds, the most recently used first. Other files in its folder are none of its business."""
     found = []
-    for path in directory().glob("*"):
+    for path in cache_folder().glob("*"):
         if re.fullmatch(r"[0-9a-f]{40}(\.\w+\.building)?", path.name):
             with contextlib.suppress(OSError):  # another process may be removing it
                 found.append(Entry(path, sum(file.stat().st_size for file in path.iterdir()), path.stat().st_mtime))
@@ -91,7 +82,7 @@ def _publish(entry: Path, source: str, units: Sequence[str], compiler: Toolchain
 def build(source: str, units: Callable[[], Sequence[str]] | None = None) -> Path:
     """The entry for a program, compiled if need be. `units` gives the same program as several files."""
     compiler = toolchain()
-    entry = directory() / hashlib.sha256(repr((compiler.command, compiler.macros, source)).encode()).hexdigest()[:40]
+    entry = cache_folder() / hashlib.sha256(repr((compiler.command, compiler.macros, source)).encode()).hexdigest()[:40]
     if _is_whole(entry):
         with contextlib.suppress(OSError):  # a read-only cache still serves
             os.utime(entry)

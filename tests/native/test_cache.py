@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import basalt_compile as bc
+from basalt_compile.folders import cache_folder, templates_folder
 from basalt_compile.native import cache
 from tests.support import ROOT, needs_program, run_python
 
@@ -43,7 +44,16 @@ def test_a_second_compile_finds_the_first(folder):
     before = library.stat()
     assert compiled().source_path.read_text() == compiled().source
     assert (library.stat().st_ino, library.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
-    assert [path.name for path in folder.iterdir()] == [library.parent.name]
+    assert set(folder.iterdir()) - {templates_folder()} == {library.parent}
+
+
+def test_templates_are_compiled_once_and_again_if_damaged(folder):
+    assert run_python("-c", SCRIPT) == "4.0\n"
+    assert run_python("-c", f"import jinja2; del jinja2.Environment.compile; {SCRIPT}") == "4.0\n"
+    for path in templates_folder().iterdir():
+        path.write_bytes(path.read_bytes().replace(b"isize", b"wrong"))
+    assert run_python("-c", SCRIPT) == "4.0\n"
+    assert folder.stat().st_mode & 0o077 == 0
 
 
 def test_the_source_is_the_same_in_every_process():
@@ -124,7 +134,7 @@ def test_a_library_that_cannot_be_loaded_names_the_cache(tmp_path, monkeypatch):
 def test_no_home(monkeypatch):
     for name in ("HOME", "XDG_CACHE_HOME", "BASALT_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
-    assert cache.directory().is_relative_to(pwd.getpwuid(os.getuid()).pw_dir)
+    assert cache_folder().is_relative_to(pwd.getpwuid(os.getuid()).pw_dir)
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)  # as for a container's arbitrary user
     with pytest.raises(bc.CompileError, match="BASALT_CACHE_DIR"):
         compiled()
