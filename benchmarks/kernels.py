@@ -15,18 +15,19 @@ from benchmarks import frameworks, tables
 from benchmarks.workloads import WORKLOADS
 
 
-def median_seconds(call, repeat=40):
-    return statistics.median(timeit.repeat(call, number=1, repeat=repeat))
-
-
-def share_of_peak(threads, side=1024):
+def share_of_peak(threads, side=1024, turns=20):
+    """The peak is the best of many runs, so it is set against the product's best; a busy host lowers the median."""
     a, b = (bc.input(name, (side, side)) for name in "ab")
     product = bc.compile([a, b], a @ b, threads=threads)
     left, right = np.random.default_rng(0).standard_normal((2, side, side), np.float32)
     out = product(left, right)
     np.testing.assert_allclose(out[:, 0], (left * right[:, 0]).sum(1), atol=1e-3)
-    speed, peak = 2 * side**3 / median_seconds(lambda: product(left, right, out=out)), fma_peak(threads)
-    return f"{speed / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s: {speed / peak:.0%}"
+    times, peak = [], 0
+    for _ in range(turns):
+        times += timeit.repeat(lambda: product(left, right, out=out), number=1, repeat=20)
+        peak = max(peak, fma_peak(threads))
+    best, median = (2 * side**3 / seconds / peak for seconds in (min(times), statistics.median(times)))
+    return f"{best:.0%} of {peak / 1e9:.0f} GFLOP/s at best, {median:.0%} in the median call"
 
 
 def late_in_training(steps=6000):
