@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import frameworks
 
 TURN_SECONDS = 0.08
-ROUNDS = 7
+ROUNDS = 11
 ANSWER_TOLERANCE = 1e-3  # of the answers' range; for training, the answers are the first four losses
 
 
