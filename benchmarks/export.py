@@ -1,11 +1,11 @@
 """Exports: their speed on one thread, their workspace, and what it takes to make a large one."""
 
 import ctypes
+import functools
 import json
 import os
 import re
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,7 +22,6 @@ from benchmarks.workloads import WORKLOADS
 WITH_PEER = ("run-tower", "run-dscnn", "run-mobilenet")
 LARGE = "run-resnet18"
 TUNED = ("-O3", "-march=native")
-ROUNDS = 5
 
 
 def library(source, *flags):
@@ -76,11 +75,7 @@ def medians(calls):
     for name, call in calls.items():
         error = np.abs(call() - expected).max() / np.abs(expected).max()
         assert error < timing.ANSWER_TOLERANCE, f"{name} is off by {error:.1e}"
-    times = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            times[name] += timing._turn(call, [()])
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    return timing.medians({name: functools.partial(timing.take_turn, call, [()]) for name, call in calls.items()})
 
 
 def most_alive(function):

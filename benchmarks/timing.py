@@ -1,6 +1,7 @@
 """Timing frameworks in turns. Each has a process of its own, which is stopped while another runs: idle pools spin."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -11,12 +12,13 @@ import numpy as np
 
 from benchmarks import frameworks
 
-TURN_SECONDS = 0.08
-ROUNDS = 11
+TURN_SECONDS = 0.025
+ROUNDS = 60  # many short turns, since a shared host's speed changes from one second to the next
+SLOW, SLOW_EVERY = 0.1, 6  # what takes so many seconds for a call has only every sixth turn
 ANSWER_TOLERANCE = 1e-3  # of the answers' range; for training, the answers are the first four losses
 
 
-def _turn(function, batches):
+def take_turn(function, batches):
     """The times of single calls, for one turn, after as long again to warm the caches and wake the threads."""
     times = []
     for _ in range(2):
@@ -30,6 +32,16 @@ def _turn(function, batches):
     return times
 
 
+def medians(turns):
+    """The median seconds of a call, by name, given functions that each take a turn."""
+    times = {name: [] for name in turns}
+    for number in range(ROUNDS):
+        for name, turn in turns.items():
+            if number % SLOW_EVERY == 0 or min(times[name]) < SLOW:
+                times[name].append(statistics.median(turn()))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
 def _serve(connection, framework, threads, folder):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # the only way to tell JAX
     function = batches = None
@@ -38,7 +50,7 @@ def _serve(connection, framework, threads, folder):
             function, batches = frameworks.prepare(framework, workload, threads, folder), workload.batches()
             connection.send(np.stack([np.array(function(*batch)) for batch in batches]))
         else:
-            connection.send(_turn(function, batches))
+            connection.send(take_turn(function, batches))
 
 
 class Contest(contextlib.ExitStack):
@@ -73,8 +85,4 @@ class Contest(contextlib.ExitStack):
         for name, answer in answers.items():
             error = np.abs(answer - expected).max() / np.abs(expected).max()
             assert error < ANSWER_TOLERANCE, f"{workload.name}: {name} differs from {names[0]} by {error:.1e}"
-        times = {name: [] for name in names}
-        for _ in range(ROUNDS):
-            for name in names:
-                times[name] += self._ask(name, None)
-        return {name: statistics.median(samples) for name, samples in times.items()}
+        return medians({name: functools.partial(self._ask, name, None) for name in names})

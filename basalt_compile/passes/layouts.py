@@ -36,6 +36,16 @@ def _best_order(operands: list[Node], accesses: Accesses) -> tuple[int, ...] | N
     return channels_last if len(shape) > 2 and channels_last in orders and None not in orders else None
 
 
+def _pads_pixels(node: Node) -> bool:
+    """Whether this pads an image of a few colours. Copied pixel by pixel, it gives each row of a window in one run."""
+    return (
+        node.op is assembly.PAD
+        and node.rank >= 4
+        and node.shape[-1] in (2, 3, 4)
+        and node.attrs["widths"][-1] == (0, 0)
+    )
+
+
 def choose_layouts(computation: Computation, options: Options) -> Computation:
     """Compute elementwise ops, reductions, padding and concatenation in their operands' order in memory."""
     accesses = Accesses()
@@ -48,7 +58,7 @@ def choose_layouts(computation: Computation, options: Options) -> Computation:
         else:
             return node
         order = _best_order(deciding, accesses)
-        if order is None or order == tuple(range(node.rank)):
+        if order is None or order == tuple(range(node.rank)) or _pads_pixels(node):
             return node
         attrs = dict(node.attrs)
         if "axes" in attrs:
