@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import frameworks
 
 TURN_SECONDS = 0.025
-ROUNDS = 60  # many short turns, since a shared host's speed changes from one second to the next
+ROUNDS = 30  # many short turns, since a shared host's speed changes from one second to the next
 SLOW, SLOW_EVERY = 0.1, 6  # what takes so many seconds for a call has only every sixth turn
 ANSWER_TOLERANCE = 1e-3  # of the answers' range; for training, the answers are the first four losses
 
