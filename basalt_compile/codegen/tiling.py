@@ -18,7 +18,7 @@ from basalt_compile.targets import Target, Tile
 
 LONGEST_PASS = 1024  # steps; it also bounds how many terms are added one after another
 FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their passes are shorter
-STREAMED_DEPTH = 512  # steps: operands so deep come from beyond L2
+STREAMED_DEPTHS = range(512, 1 << 16)  # less stays in L2; with more, adding up so many passes costs precision
 STREAMED_PASS = 96  # steps: this pass and the next stay in L2 together, however their strides crowd its sets
 _VECTOR_FORMS = {
     "zero": "vec_splat(0)",
@@ -62,7 +62,7 @@ def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -
     far = any(sizes.estimate(stride) >= FAR_STRIDE for layout in (left, right) for stride in layout.strides[-1:])
     limit = min(target.panel_bytes // row_bytes, LONGEST_PASS) // (2 if far else 1)
     # A weight's gradient is such a product: its depth is the batch, which both operands hold as rows.
-    streamed = len(axes) == 1 and sizes.estimate(axes[0]) >= STREAMED_DEPTH and sizes.estimate(left.strides[-1]) >= 16
+    streamed = len(axes) == 1 and sizes.estimate(axes[0]) in STREAMED_DEPTHS and sizes.estimate(left.strides[-1]) >= 16
     limit = min(limit, STREAMED_PASS) if streamed else limit
     nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= limit
     blocked = len(axes) - 1 - nested

@@ -128,3 +128,9 @@ def test_only_training_flushes_subnormals():
     step = bc.compile([x], x * w, optimizer=bc.optim.SGD([w], 0.1))
     assert step(1e-40) == 0
     assert np.float32(1e-40) * np.float32(1) != 0  # the caller's mode is back
+
+
+def test_a_very_deep_weight_gradient_keeps_its_precision():
+    rows = np.full((1_000_003, 16), 0.1, np.float32)
+    x = bc.input("x", rows.shape)
+    np.testing.assert_allclose(bc.compile([x], x.T @ x)(rows), len(rows) * float(rows[0, 0]) ** 2, rtol=4e-5)
