@@ -120,6 +120,9 @@ def test_odd_outputs_are_each_an_array_of_their_own():
 
 
 def test_results_belong_to_the_caller(double):
+    first = double([[1, 1, 1]])
+    double([[5, 5, 5]])
+    assert_array_equal(first, [[2, 2, 2]])
     results = [double(np.full((1, 3), value, "f")) for value in range(4)]
     assert_array_equal(results, [[[2 * value] * 3] for value in range(4)])
 
