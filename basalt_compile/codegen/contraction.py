@@ -76,9 +76,8 @@ class _Planner:
         # With a depth of 0 there is still one pass, of no steps, which gives zeros.
         bounds = [size(n) if isinstance(n, int) else f"size_max({size(n)}, 1)" for n in passes.axes]
         loops = [Loop(f"d{axis}", "0", bounds[axis]) for axis in range(passes.blocked)]
-        count = (
-            str(passes.block) if passes.single else f"size_min({size(passes.axes[passes.blocked])} - k, {passes.block})"
-        )
+        block = size(passes.block)
+        count = block if passes.single else f"size_min({size(passes.axes[passes.blocked])} - k, {block})"
         if not all(isinstance(length, int) for length in passes.axes[: passes.blocked]):
             count = f"{size(self.depth)} > 0 ? {count} : 0"
         fields = {"runs": count, "length": size(passes.axes[-1])} if passes.nested else {"runs": "1", "length": count}
@@ -89,10 +88,14 @@ class _Planner:
             fields[f"{side}_start"] = size.index(zip(indices, steps.strides, strict=False))
             fields[f"{side}_run"] = size(steps.strides[passes.blocked] if passes.nested else 0)
             fields[f"{side}_step"] = size(steps.strides[-1])
-        last = [f"{loop.index} + 1 == {loop.end}" for loop in loops] + [
-            f"k + {passes.block} >= {bounds[passes.blocked]}"
-        ]
-        return {"loops": loops, "end": bounds[passes.blocked], "fields": fields, "last": " && ".join(last)}
+        last = [f"{loop.index} + 1 == {loop.end}" for loop in loops] + [f"k + {block} >= {bounds[passes.blocked]}"]
+        return {
+            "loops": loops,
+            "end": bounds[passes.blocked],
+            "block": block,
+            "fields": fields,
+            "last": " && ".join(last),
+        }
 
     def next_pass(self) -> list[Ahead]:
         """Each tile fetches a column of the next pass's cache lines: first the right operand's, then the left's."""

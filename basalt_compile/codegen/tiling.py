@@ -18,8 +18,9 @@ from basalt_compile.targets import Target, Tile
 
 LONGEST_PASS = 1024  # steps; it also bounds how many terms are added one after another
 FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their passes are shorter
-STREAMED_DEPTHS = range(512, 1 << 16)  # less stays in L2; with more, adding up so many passes costs precision
+STREAMED_DEPTH = 512  # steps: operands so deep come from beyond L2
 STREAMED_PASS = 96  # steps: this pass and the next stay in L2 together, however their strides crowd its sets
+STREAMED_PASSES = 512  # adding up more would cost precision, so the passes grow instead
 _VECTOR_FORMS = {
     "zero": "vec_splat(0)",
     "splat": "vec_splat(%s)",
@@ -42,7 +43,7 @@ class Passes:
 
     axes: Shape
     blocked: int
-    block: int
+    block: Size
     streamed: bool  # each step reads new cache lines of both operands, so each pass prefetches the next
 
     @property
@@ -62,11 +63,13 @@ def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -
     far = any(sizes.estimate(stride) >= FAR_STRIDE for layout in (left, right) for stride in layout.strides[-1:])
     limit = min(target.panel_bytes // row_bytes, LONGEST_PASS) // (2 if far else 1)
     # A weight's gradient is such a product: its depth is the batch, which both operands hold as rows.
-    streamed = len(axes) == 1 and sizes.estimate(axes[0]) in STREAMED_DEPTHS and sizes.estimate(left.strides[-1]) >= 16
-    limit = min(limit, STREAMED_PASS) if streamed else limit
+    streamed = len(axes) == 1 and sizes.estimate(axes[0]) >= STREAMED_DEPTH and sizes.estimate(left.strides[-1]) >= 16
     nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= limit
     blocked = len(axes) - 1 - nested
-    length, block = axes[blocked], limit // sizes.estimate(axes[-1]) if nested else limit
+    length = axes[blocked]
+    block: Size = limit // sizes.estimate(axes[-1]) if nested else limit
+    if streamed:
+        block = sizes.minimum(block, sizes.maximum(STREAMED_PASS, length // STREAMED_PASSES))
     return Passes(axes, blocked, -(-length // -(-length // block)) if isinstance(length, int) else block, streamed)
 
 

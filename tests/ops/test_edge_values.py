@@ -134,3 +134,11 @@ def test_a_very_deep_weight_gradient_keeps_its_precision():
     rows = np.full((1_000_003, 16), 0.1, np.float32)
     x = bc.input("x", rows.shape)
     np.testing.assert_allclose(bc.compile([x], x.T @ x)(rows), len(rows) * float(rows[0, 0]) ** 2, rtol=4e-5)
+
+
+def test_so_does_one_whose_named_depth_was_planned_as_short():
+    rows = np.full((125_001, 8, 16), 0.1, np.float32)
+    x = bc.input("x", ("n", 8, 16))
+    flat = x.reshape(-1, 16)
+    wanted = 8 * len(rows) * float(rows[0, 0, 0]) ** 2
+    np.testing.assert_allclose(bc.compile([x], flat.T @ flat)(rows), wanted, rtol=4e-5)
