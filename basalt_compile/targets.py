@@ -26,6 +26,7 @@ class Target:
     panel_bytes: int  # the piece of a product's right operand that stays in cache while rows stream past it
     cache_bytes: int  # what a core can keep near it: most of its L2
     block_bytes: int  # the sums that one task keeps on its stack
+    streamed_block_bytes: int  # the same, where both operands come from beyond L2
     flags: tuple[str, ...] = ()  # what a compiler needs to use the instructions
     macros: tuple[str, ...] = ()  # what it then defines
     broad_tile: Tile | None = None  # for whole panels only; it is done in strips of the C compiler's widest vectors
@@ -59,6 +60,7 @@ TARGETS = {
             panel_bytes=262144,
             cache_bytes=655360,
             block_bytes=24576,
+            streamed_block_bytes=73728,
             flags=("-mavx512f", "-mfma"),
             macros=("__AVX512F__", "__FMA__"),
         ),
@@ -70,6 +72,7 @@ TARGETS = {
             panel_bytes=16384,
             cache_bytes=327680,
             block_bytes=24576,
+            streamed_block_bytes=73728,
             flags=("-mavx2", "-mfma"),
             macros=("__AVX2__", "__FMA__"),
         ),
@@ -81,6 +84,7 @@ TARGETS = {
             panel_bytes=16384,
             cache_bytes=327680,
             block_bytes=24576,
+            streamed_block_bytes=73728,
             macros=("__ARM_NEON", "__aarch64__"),
         ),
         # A small block, because this is the target of microcontrollers and their small stacks.
@@ -92,6 +96,7 @@ TARGETS = {
             panel_bytes=16384,
             cache_bytes=262144,
             block_bytes=1536,
+            streamed_block_bytes=1536,
             broad_tile=Tile(6, 32),
         ),
     )

@@ -57,12 +57,21 @@ INLINE uint64_t float_mode(void) { return 0; }
 INLINE void set_float_mode(uint64_t mode) { (void)mode; }
 #endif
 
-/* Steps that do not depend on each other. Step `first + i` has `tasks[i]` tasks, which may run in any order. */
+/* An address some bytes away, which may be outside the buffer. Only what is inside is ever read through it. */
+INLINE void *moved(void *buffer, isize bytes) { return (void *)((uintptr_t)buffer + (uintptr_t)bytes); }
+
+enum { CHAIN_SLOTS = 8 };
+
+/* Steps that do not depend on each other. Step `first + i` has `tasks[i]` tasks, which may run in any order.
+ *
+ * But the first `links` steps are a chain, and have that many tasks for each of its slices. A slice's steps run in turn,
+ * in one slot that no other slice uses meanwhile. There are CHAIN_SLOTS slots, or one for each slice if that is fewer. */
 struct phase {
-    void (*run_task)(const void *frame, int step, isize task);
+    void (*run_task)(const void *frame, int step, isize task, int slot);
     const void *frame;
-    int first, steps;
+    int first, steps, links;
     const isize *tasks;
+    isize slices;
 };
 
 /* Something that runs phases: a thread pool, or a profiler. Where it is NULL, the calling thread does the work. */
@@ -70,10 +79,17 @@ struct executor {
     void (*run)(struct executor *self, const struct phase *phase, int worth_sharing);
 };
 
+INLINE void run_steps(const struct phase *phase, int step, int end, isize slice, int slot)
+{
+    for (; step < end; step++)
+        for (isize task = 0, count = phase->tasks[step]; task < count; task++)
+            phase->run_task(phase->frame, phase->first + step, slice * count + task, slot);
+}
+
 INLINE void run_alone(const struct phase *phase)
 {
-    for (int step = 0; step < phase->steps; step++)
-        for (isize task = 0; task < phase->tasks[step]; task++) phase->run_task(phase->frame, phase->first + step, task);
+    for (isize slice = 0; slice < phase->slices; slice++) run_steps(phase, 0, phase->links, slice, 0);
+    run_steps(phase, phase->links, phase->steps, 0, 0);
 }
 
 INLINE void run_phase(struct executor *executor, const struct phase *phase, int worth_sharing)
@@ -83,10 +99,10 @@ INLINE void run_phase(struct executor *executor, const struct phase *phase, int 
 }
 
 /* Runs the `steps` steps that follow those of the last phase. */
-HELPER NOINLINE void next_phase(struct executor *executor, struct phase *phase, int steps, int worth_sharing)
+HELPER NOINLINE void next_phase(struct executor *executor, struct phase *phase, int steps, int links, isize slices, int worth_sharing)
 {
     phase->first += phase->steps;
-    phase->steps = steps;
+    phase->steps = steps, phase->links = links, phase->slices = slices;
     run_phase(executor, phase, worth_sharing);
 }
 

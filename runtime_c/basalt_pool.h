@@ -32,7 +32,8 @@ struct pool {
     pthread_cond_t wake;
     int stopping, sleepers;
     char apart[64];
-    struct phase phase; /* a worker reads this and the mode only while it holds a task, when neither can change */
+    struct phase phase; /* a worker reads this and the next two only while it holds a task, when none can change */
+    isize tasks;        /* outside the chain */
     uint64_t mode;
     char also_apart[64];
     isize finished;
@@ -76,17 +77,35 @@ INLINE isize pool_claim(struct worker *owner, int thief)
     return -1;
 }
 
+/* Where a thread's share of so many things begins. */
+INLINE isize pool_share(const struct pool *pool, isize total, int thread)
+{
+    return total ? (isize)(((uint64_t)total * (uint64_t)thread + (uint64_t)pool->threads - 1) / (uint64_t)pool->threads) : 0;
+}
+
+/* A thread's range is its share of the slices and then of the other tasks, which are smaller and so even out the end. */
+INLINE void pool_do(const struct pool *pool, int owner, isize number, int self)
+{
+    const struct phase *phase = &pool->phase;
+    const isize slice = pool_share(pool, phase->slices, owner) + number, end = pool_share(pool, phase->slices, owner + 1);
+    if (slice < end) {
+        run_steps(phase, 0, phase->links, slice, self);
+        return;
+    }
+    isize task = pool_share(pool, pool->tasks, owner) + slice - end;
+    int step = phase->links;
+    while (task >= phase->tasks[step]) task -= phase->tasks[step++];
+    phase->run_task(phase->frame, phase->first + step, task, 0);
+}
+
 HELPER void pool_work(struct pool *pool, int self)
 {
     isize done = 0;
     for (int other = 0; other < pool->threads; other++) {
-        struct worker *owner = &pool->workers[(self + other) % pool->threads];
-        for (isize task; (task = pool_claim(owner, other != 0)) >= 0; done++) {
-            const struct phase *phase = &pool->phase;
-            int step = 0;
+        const int owner = (self + other) % pool->threads;
+        for (isize number; (number = pool_claim(&pool->workers[owner], other != 0)) >= 0; done++) {
             if (self && !done) set_float_mode(pool->mode);
-            while (task >= phase->tasks[step]) task -= phase->tasks[step++];
-            phase->run_task(phase->frame, phase->first + step, task);
+            pool_do(pool, owner, number, self);
         }
     }
     if (done) __atomic_fetch_add(&pool->finished, done, __ATOMIC_RELEASE);
@@ -128,26 +147,65 @@ HELPER void pool_wake(struct pool *pool, int stopping)
     pthread_mutex_unlock(&pool->mutex);
 }
 
-HELPER void pool_run(struct executor *executor, const struct phase *phase, int worth_sharing)
+/* Deals out a phase, and returns when all of it is done. */
+HELPER void pool_deal(struct pool *pool, const struct phase *phase)
 {
-    struct pool *pool = (struct pool *)(void *)executor;
-    const uint64_t threads = (uint64_t)pool->threads;
-    uint64_t total = 0;
-    for (int step = 0; step < phase->steps; step++) total += (uint64_t)phase->tasks[step];
-    if (!worth_sharing || total < 2 || total > INT32_MAX) {
+    isize tasks = 0;
+    for (int step = phase->links; step < phase->steps; step++) tasks += phase->tasks[step];
+    const isize total = phase->slices + tasks;
+    if (total < 2 || total > INT32_MAX) {
         run_alone(phase);
         return;
     }
     pool->phase = *phase;
+    pool->tasks = tasks;
     pool->mode = float_mode();
     __atomic_store_n(&pool->finished, 0, __ATOMIC_RELAXED);
-    for (uint64_t index = threads; index-- > 0;) {
-        const uint64_t first = (total * index + threads - 1) / threads, end = (total * (index + 1) + threads - 1) / threads;
-        __atomic_store_n(&pool->workers[index].range, end << 32 | first, __ATOMIC_SEQ_CST);
+    for (int index = pool->threads; index-- > 0;) {
+        const isize first = pool_share(pool, phase->slices, index) + pool_share(pool, tasks, index);
+        const isize end = pool_share(pool, phase->slices, index + 1) + pool_share(pool, tasks, index + 1);
+        __atomic_store_n(&pool->workers[index].range, (uint64_t)(end - first) << 32, __ATOMIC_SEQ_CST);
     }
     if (__atomic_load_n(&pool->sleepers, __ATOMIC_SEQ_CST)) pool_wake(pool, 0);
     pool_work(pool, 0);
-    for (unsigned turn = 1; __atomic_load_n(&pool->finished, __ATOMIC_ACQUIRE) < (isize)total; turn++) pool_pause(turn);
+    for (unsigned turn = 1; __atomic_load_n(&pool->finished, __ATOMIC_ACQUIRE) < total; turn++) pool_pause(turn);
+}
+
+/* As many slices of a chain as there are slots, which go through its steps together. */
+struct wave {
+    const struct phase *chain;
+    isize first_slice;
+};
+
+HELPER void run_in_wave(const void *frame, int step, isize task, int slot)
+{
+    const struct wave *wave = (const struct wave *)frame;
+    const isize count = wave->chain->tasks[step - wave->chain->first];
+    wave->chain->run_task(wave->chain->frame, step, wave->first_slice * count + task, slot + (int)(task / count));
+}
+
+HELPER void pool_deal_waves(struct pool *pool, const struct phase *phase)
+{
+    const int links = phase->links;
+    const struct phase rest = {phase->run_task, phase->frame, phase->first + links, phase->steps - links, 0, phase->tasks + links, 0};
+    for (struct wave wave = {phase, 0}; wave.first_slice < phase->slices; wave.first_slice += CHAIN_SLOTS) {
+        for (int step = 0; step < links; step++) {
+            const isize tasks = size_min(phase->slices - wave.first_slice, CHAIN_SLOTS) * phase->tasks[step];
+            const struct phase one = {run_in_wave, &wave, phase->first + step, 1, 0, &tasks, 0};
+            pool_deal(pool, &one);
+        }
+    }
+    pool_deal(pool, &rest);
+}
+
+/* A thread takes whole slices, in the slot of its own number, if they are enough to keep all threads busy. */
+HELPER void pool_run(struct executor *executor, const struct phase *phase, int worth_sharing)
+{
+    struct pool *pool = (struct pool *)(void *)executor;
+    const isize slices = phase->slices, threads = pool->threads;
+    if (!worth_sharing) run_alone(phase);
+    else if (!slices || (threads <= CHAIN_SLOTS && (slices % threads == 0 || slices >= 4 * threads))) pool_deal(pool, phase);
+    else pool_deal_waves(pool, phase);
 }
 
 HELPER void pool_join(struct pool *pool, int started)

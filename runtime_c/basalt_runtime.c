@@ -278,11 +278,11 @@ struct profiler {
     int64_t capacity, count;
 };
 
-static void run_timed(const void *frame, int step, isize task)
+static void run_timed(const void *frame, int step, isize task, int slot)
 {
     struct profiler *profiler = (struct profiler *)frame;
     const int64_t start = nanoseconds();
-    profiler->phase->run_task(profiler->phase->frame, step, task);
+    profiler->phase->run_task(profiler->phase->frame, step, task, slot);
     const struct event event = {step, (int64_t)(intptr_t)pthread_self(), start, nanoseconds()};
     const int64_t index = __atomic_fetch_add(&profiler->count, 1, __ATOMIC_RELAXED);
     if (index < profiler->capacity) profiler->events[index] = event;
@@ -291,8 +291,10 @@ static void run_timed(const void *frame, int step, isize task)
 static void run_profiled(struct executor *executor, const struct phase *phase, int worth_sharing)
 {
     struct profiler *profiler = (struct profiler *)executor;
+    struct phase timed = *phase;
+    timed.run_task = run_timed, timed.frame = profiler;
     profiler->phase = phase;
-    run_phase(profiler->pool, &(struct phase){run_timed, profiler, phase->first, phase->steps, phase->tasks}, worth_sharing);
+    run_phase(profiler->pool, &timed, worth_sharing);
 }
 
 static int call(const struct extent *extent, void *const *arrays, struct profiler *profiler)

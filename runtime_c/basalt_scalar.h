@@ -58,7 +58,12 @@ INLINE uint16_t half_from_double(double value)
         const real small = exp##f(-fabs##f(x));                                             \
         return (x < 0 ? small : 1) / (1 + small);                                           \
     }                                                                                       \
-    INLINE real real_normal_cdf##f(real x) { return erfc##f(x * -0.70710678118654752##f) / 2; }
+    INLINE real real_normal_cdf##f(real x) { return erfc##f(x * -0.70710678118654752##f) / 2; } \
+    INLINE real real_gelu_slope##f(real x)                                                  \
+    {                                                                                       \
+        const real held = x < -40 ? -40 : x > 40 ? 40 : x;                                  \
+        return real_normal_cdf##f(x) + held * exp##f(held * held / -2) * 0.39894228040143268##f; \
+    }
 DEFINE_REAL_FUNCTIONS(float, f)
 DEFINE_REAL_FUNCTIONS(double, )
 

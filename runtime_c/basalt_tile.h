@@ -1,9 +1,8 @@
 /* The contract between a contraction kernel and its tiles.
  *
- * tile_RxC(sums, rows, right, depth, ahead, ahead_step) adds up, for r < R and c < C, the products
+ * tile_RxC(sums, rows, right, depth, fetch) adds up, for r < R and c < C, the products
  * rows[r][i] * right[j + c] at each step of the depth, and writes the total to sums[r * depth->sums_stride + c]. It
- * reads all R pointers and C columns. Meanwhile it prefetches what later tiles will read, from `ahead`, which may be
- * any address, and `ahead_step` bytes further at each step. */
+ * reads all R pointers and C columns. Meanwhile it prefetches; see `struct fetch`. */
 #ifndef BASALT_TILE_H
 #define BASALT_TILE_H
 
@@ -11,14 +10,14 @@
 
 #if defined(__GNUC__)
 #define ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable()) /* an index that is not negative divides faster */
+#define LIKELY(test) __builtin_expect(test, 1)
 #define UNROLLED _Pragma("GCC unroll 8")
-#define FETCH_TO_READ(address) __builtin_prefetch((const void *)(address), 0, 3)
-#define FETCH_TO_WRITE(address) __builtin_prefetch((const void *)(address), 1, 3)
+#define FETCH_SOON(address) __builtin_prefetch((const void *)(address), 1, 3)
 #else
 #define ASSUME(fact) ((void)(fact))
+#define LIKELY(test) (test)
 #define UNROLLED
-#define FETCH_TO_READ(address) ((void)(address))
-#define FETCH_TO_WRITE(address) ((void)(address))
+#define FETCH_SOON(address) ((void)(address))
 #endif
 
 /* A tile fills the registers, and clang spills its sums if it is free to reorder or unroll the steps. */
@@ -27,15 +26,18 @@
 #else
 #define NOT_UNROLLED
 #endif
-#if defined(__GNUC__) && !defined(__clang__)
-#define BY_FOURS _Pragma("GCC unroll 4")
+
+/* Left to itself, gcc steps a pointer for each row, on the ports that also multiply. */
+#if defined(__GNUC__) && defined(__x86_64__)
+#define ONE_INDEX(index) __asm__("" : "+r"(index))
 #else
-#define BY_FOURS NOT_UNROLLED
+#define ONE_INDEX(index) ((void)(index))
 #endif
 
+/* In assembly, or else compilers reorder the steps, and run out of registers. */
 INLINE vec tile_fma(vec a, vec b, vec sum)
 {
-#if defined(__clang__) && (SIMD_AVX512 || SIMD_AVX2)
+#if SIMD_AVX512 || SIMD_AVX2
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #else
@@ -79,10 +81,33 @@ struct depth {
     int add; /* to what is in the sums; each call starts from zero, so a long sum is a blocked one */
 };
 
-/* Packed weights lie in the order of their use. Tile number `turn` of a pass fetches its share of the next pass's. */
-INLINE uintptr_t next_panel(const void *panel, const struct depth *depth, size_t row_bytes, isize turn)
+/* A core waits once a dozen lines are on their way, so a tile asks for a few at a time, between its multiply-adds. */
+struct fetch {
+    uintptr_t ahead, ahead_step; /* what later tiles will read: any address, and how far it moves at each step */
+    const char *const *soon;     /* what finishing this tile goes through, up to a NULL */
+};
+
+/* Fetches one entry's cache lines, which are one or two, and returns the next entry. */
+INLINE const char *const *fetch_soon(const char *const *soon, int lines)
 {
-    const size_t steps = (size_t)(depth->runs * depth->length), share = (size_t)turn * 64;
+    FETCH_SOON(*soon);
+    if (lines > 1) FETCH_SOON((uintptr_t)*soon + 64);
+    return soon + 1;
+}
+
+/* Rows of `live` floats, a multiple of LANES, put `width` apart. */
+INLINE void copy_panel(float *restrict to, isize width, const float *from, isize step, isize rows, isize live)
+{
+    for (isize row = 0; row < rows; row++) {
+        UNROLLED for (isize c = 0; c < width; c += LANES)
+            if (c < live) vec_store(to + row * width + c, vec_load(from + row * step + c));
+    }
+}
+
+/* Packed weights lie in the order of their use. Tile number `turn` of a pass fetches its share of the next pass's. */
+INLINE uintptr_t next_panel(const void *panel, const struct depth *depth, size_t row_bytes, isize turn, size_t step_bytes)
+{
+    const size_t steps = (size_t)(depth->runs * depth->length), share = (size_t)turn * step_bytes;
     return (uintptr_t)panel + steps * (share < row_bytes ? row_bytes + share : 0);
 }
 

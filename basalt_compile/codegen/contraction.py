@@ -1,74 +1,47 @@
 """Contraction kernels: a task adds up one block of the product, tile by tile, and finishes each tile while it is in L1.
 
 The left operand is read in place, through a pointer to each row, so neither a transpose nor a convolution's windows
-are ever stored. Tiles are functions that all kernels share, which keeps the C short and quick to compile.
+are ever stored. Tiles are functions that kernels share, which keeps the C short and quick to compile.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from basalt_compile.codegen import spelling, tiling
-from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site, smallest
+from basalt_compile.codegen import prefetching, spelling, tiling
+from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site
+from basalt_compile.codegen.prefetching import CACHE_LINE, Ahead
+from basalt_compile.codegen.product import Product
 from basalt_compile.codegen.statements import Block, NoVectorFormError, Statement, Sweep, step_work, sweeps
-from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout, axes_between
-from basalt_compile.graph.node import Family
 from basalt_compile.graph.sizes import Size
-from basalt_compile.passes.contractions import axes_of
 
-CACHE_LINE = 64
 SHALLOW = 64  # steps of depth
-PREFETCHED_BYTES = 1 << 17  # a smaller tensor is likely to be near already
+WORTH_FITTING = 1 << 21  # multiply-adds
 
 
-class Ahead(NamedTuple):
-    """Something to prefetch, if `test` holds at run time, and the bytes by which it moves on at each step."""
-
-    what: str
-    step: str
-    test: str = ""
-
-
-class _Planner:
+class _Planner(Product):
     def __init__(self, site: Site) -> None:
-        assert site.group.contraction is not None
-        self.site, self.size, self.node = site, site.size, site.group.contraction.node
-        self.left, self.right = site.group.contraction.operands
-        self.tile, self.packed, self.itemsize = (
-            self.node.attrs["tile"],
-            self.node.attrs["packed"],
-            self.node.dtype.itemsize,
-        )
-        self.lanes = site.target.lanes if self.node.dtype == dtypes.FLOAT32 else 1
-        parts = axes_of(self.node)
-        self.stack, self.rows, self.depth, self.columns = tuple(map(sizes.product, parts))
-        self.batch, self.kept = len(parts[0]), len(parts[0] + parts[1])
-        left, right = self.left.layout, self.right.layout
-        self.left_depth = left.select(range(self.kept, len(left.shape)))
-        self.right_depth = right.select(range(self.batch + self.packed, len(right.shape) - 1))
-        row_bytes = min(self.tile.columns, tiling.round_up(sizes.estimate(self.columns), self.lanes)) * self.itemsize
-        self.passes = tiling.choose_passes(site.target, self.left_depth, self.right_depth, row_bytes)
-        # Rows that are a multiple of a name, such as pixels, are planned for one item; a bare name for a typical size.
-        rows = smallest(self.rows)
-        rows = rows if rows >= 16 else min(sizes.estimate(self.rows), sizes.TYPICAL_DIMENSION)
-        estimates = (smallest(self.stack), rows, sizes.estimate(self.depth), sizes.estimate(self.columns))
-        self.blocking = tiling.choose_blocking(site.target, self.tile, self.itemsize, estimates, self.passes.single)
-        self.panel_lines = -(-self.tile.columns * self.itemsize // CACHE_LINE)
-        self.broad = self.tile == site.target.broad_tile
+        super().__init__(site)
+        self.size = site.size
+        self.tables: dict[str, str] = {}  # what a task works out once for each row, and the array that holds it
         self.sums_stride = self.tile.columns if self.passes.single else self.blocking.columns
 
-    def operands(self) -> dict[str, str]:
-        """Where row `row` of the left operand starts, and panel `c` of the right one."""
-        size, left, right = self.size, self.left.layout, self.right.layout
-        rows = size.terms("matrix", left.select(range(self.batch)))
-        rows += size.terms("row", left.select(range(self.batch, self.kept)))
-        panel = (f"left_edge / {self.tile.columns}", right.strides[self.batch]) if self.packed else ("left_edge", 1)
-        panels = [*size.terms("matrix", right.select(range(self.batch))), panel]
-        return {
-            "left": f"{self.site.pointer(self.left.source)} + {size.index(rows, left.offset)}",
-            "right": f"{self.site.pointer(self.right.source)} + {size.index(panels, right.offset)}",
-        }
+    def row(self) -> str:
+        """Where row `row` of the left operand starts."""
+        left = self.left.layout
+        terms = self.size.terms("matrix", left.select(range(self.batch)))
+        terms += self.size.terms("row", left.select(range(self.batch, self.kept)))
+        return f"{self.site.pointer(self.left.source)} + {self.size.index(terms, left.offset)}"
+
+    def panel(self, edge: str) -> str:
+        """Where the right operand's panel starts whose first column is `edge`."""
+        right = self.right.layout
+        panel = (f"{edge} / {self.tile.columns}", right.strides[self.batch]) if self.packed else (edge, 1)
+        terms = [*self.size.terms("matrix", right.select(range(self.batch))), panel]
+        return f"{self.site.pointer(self.right.source)} + {self.size.index(terms, right.offset)}"
 
     def walk(self) -> dict[str, Any]:
         """The loops over the depth, and the fields of each pass's `struct depth`."""
@@ -82,9 +55,7 @@ class _Planner:
             count = f"{size(self.depth)} > 0 ? {count} : 0"
         fields = {"runs": count, "length": size(passes.axes[-1])} if passes.nested else {"runs": "1", "length": count}
         indices = [loop.index for loop in loops] + ["k"] * (not passes.single)
-        for side, layout in (("left", self.left_depth), ("right", self.right_depth)):
-            steps = layout.reshaped(passes.axes)
-            assert steps is not None
+        for side, steps in (("left", self.left_depth), ("right", self.right_depth)):
             fields[f"{side}_start"] = size.index(zip(indices, steps.strides, strict=False))
             fields[f"{side}_run"] = size(steps.strides[passes.blocked] if passes.nested else 0)
             fields[f"{side}_step"] = size(steps.strides[-1])
@@ -93,30 +64,12 @@ class _Planner:
             "loops": loops,
             "end": bounds[passes.blocked],
             "block": block,
+            "turns": size(
+                passes.block * (passes.axes[-1] // tiling.TURN) if passes.nested else passes.block // tiling.TURN
+            ),
             "fields": fields,
             "last": " && ".join(last),
         }
-
-    def next_pass(self) -> list[Ahead]:
-        """Each tile fetches a column of the next pass's cache lines: first the right operand's, then the left's."""
-        if not self.passes.streamed:
-            return []
-        left, right = (self.size(layout.strides[-1] * self.itemsize) for layout in (self.left_depth, self.right_depth))
-        first_rows = self.panel_lines * self.tile.rows
-        return [Ahead("next right", right, f"!last && r < {first_rows}"), Ahead("next left", left, "!last")]
-
-    def fetched_ahead(self) -> list[Ahead]:
-        """What a tile prefetches for later tiles: stored weights, unless there is far more of the left operand."""
-        step = self.left_depth.strides[-1] if self.left_depth.strides else 0
-        if step != 1 and sizes.estimate(step) * self.itemsize >= CACHE_LINE:
-            return [*self.next_pass(), Ahead("columns", self.size(step * self.itemsize))]
-        rows = Ahead("rows", str(self.tile.rows * self.itemsize if self.left.layout.is_contiguous else 0))
-        many = 2 * sizes.estimate(self.columns)
-        if self.right.source.op.family is not Family.LEAF or not self.packed or smallest(self.rows) >= many:
-            return [rows]
-        if isinstance(self.rows, int):
-            return [Ahead("panel", str(CACHE_LINE))]
-        return [Ahead("panel", str(CACHE_LINE), f"{self.size(self.rows)} < {many}"), rows]
 
     def at(self, layout: Layout) -> tuple[str, Size]:
         """A walk's index at `row` and `column`, and its stride along a row."""
@@ -125,21 +78,16 @@ class _Planner:
         assert outer is not None
         walk = layout.reshaped((*outer, self.columns))
         assert walk is not None
-        terms = [*self.size.terms("row", walk.select(range(len(outer)))), ("column", walk.strides[-1])]
-        return self.size.index(terms, walk.offset), walk.strides[-1]
+        terms = self.size.terms("row", walk.select(range(len(outer))))
+        if any(index != "row" and stride != 0 for index, stride in terms):  # dividing is slow
+            table = self.tables.setdefault(self.size.index(terms), f"starts{len(self.tables)}")
+            terms = [(f"{table}[r + line]", 1)]
+        return self.size.index([*terms, ("column", walk.strides[-1])], walk.offset), walk.strides[-1]
 
-    def streams(self) -> list[tuple[str, str]]:
-        """The large tensors that finishing a tile goes through, which are fetched while the tile is being added up."""
-        group, found = self.site.group, {}
-        loads = set(group.loads())
-        walks = [(x.source, x.layout, "READ") for member in group.members for x in member.reads if x in loads]
-        walks += [(each.node, each.region or Layout.dense(each.node.shape), "WRITE") for each in group.stored]
-        for node, layout, use in walks:
-            index, step = self.at(layout)
-            large = sizes.estimate(node.count) * node.dtype.itemsize >= PREFETCHED_BYTES
-            if large and step == 1 and node.op.family is not Family.VIRTUAL:
-                found[f"{self.site.pointer(node)} + {index}"] = use
-        return list(found.items())
+    def streams(self) -> list[str]:
+        """The addresses, at `row` and `column`, that are fetched while a tile is being added up."""
+        places = [(node, *self.at(layout)) for node, layout in prefetching.for_finishing(self.site)]
+        return list(dict.fromkeys(f"{self.site.pointer(node)} + {index}" for node, index, step in places if step == 1))
 
     def finish(self, lanes: int) -> list[tuple[Sweep, list[Statement]]]:
         """What follows the product, for one vector of a row."""
@@ -167,53 +115,80 @@ class _Planner:
         many = sizes.estimate(self.rows) >= 16 * self.tile.rows
         return whole and many and sizes.estimate(self.depth) <= SHALLOW and step_work(self.site.group, self.lanes) < 16
 
+    def fit(self, ahead: Sequence[Ahead], streams: Sequence[str], inline: bool) -> tiling.Fit:
+        """The fit of the busiest tile."""
+        left, right = (step if isinstance(step, int) else 0 for step in self.steps)
+        every, apart = prefetching.pace(self, ahead)
+        if inline:  # it shares its registers with the kernel, and so has none to spare for each row's pointer
+            return tiling.Fit(left, right, self.spacing, min(every, 1), inline=True)
+        large = sizes.estimate(self.node.count * self.depth) >= WORTH_FITTING
+        long = sizes.estimate(self.passes.axes[-1]) >= 2 * tiling.TURN
+        if not (large and long and self.lanes > 1 and self.site.target.macros):
+            return tiling.Fit()
+        right = self.tile.columns if self.copies_panels else right
+        spacing = self.spacing if left != 1 and isinstance(self.height, int) else 0  # or else a tile might overhang
+        paced = min(prefetching.panel_lines(self), 2) if streams else 0
+        return tiling.Fit(left, right, spacing, every, apart, paced, unrolled=True)
+
+    def tiles(self, fit: tiling.Fit) -> tuple[dict[str, Any], dict[str, Plan]]:
+        """Which tile to call when, and their functions."""
+        kind, helpers = "" if self.lanes > 1 else f"_{self.node.dtype.name}", {}
+
+        def named(rows: int, columns: int, fit: tiling.Fit) -> str:
+            name, broad = f"tile_{rows}x{columns}{kind}{fit.suffix}", self.tile == self.site.target.broad_tile
+            helpers[name] = tiling.tile_plan(rows, columns, self.node.dtype, self.lanes, fit, broad and rows > 1)
+            return name
+
+        needed = tiling.tiles_needed(self.tile, self.height, self.columns, self.lanes)
+        choices = [(test, named(h, w, tiling.Fit() if test or fit.inline else fit)) for test, h, w in needed]
+        _, rows, columns = needed[-1]
+        inlined = {"name": named(rows, columns, fit), "columns": columns} if fit.inline else None
+        return {"choices": choices, "inlined": inlined}, helpers
+
     def plan(self) -> Plan:
-        node, blocking, operands = self.node, self.blocking, self.operands()
+        node, blocking, size = self.node, self.blocking, self.size
+        operands = {"left": self.row(), "right": self.panel("left_edge")}
         blocks = [
-            ("row_block", sizes.ceil_divide(self.rows, blocking.rows)),
+            ("row_block", sizes.ceil_divide(self.height, blocking.rows)),
             ("column_block", sizes.ceil_divide(self.columns, blocking.columns)),
         ]
-        counts = {"matrix": self.stack, **dict(reversed(blocks) if blocking.rows_first else blocks)}
-        digits = dict(zip(counts, self.size.digits("task", list(counts.values())), strict=True))
+        counts = {"matrix": self.stack, "line": self.lines, **dict(reversed(blocks) if blocking.rows_first else blocks)}
+        digits = dict(zip(counts, size.digits("task", list(counts.values())), strict=True))
         try:
             finish = self.finish(lanes := self.lanes if self.columns != 1 else 1)
         except NoVectorFormError:
             finish = self.finish(lanes := 1)
-        suffix = "" if self.lanes > 1 else f"_{node.dtype.name}"
-        needed = tiling.tiles_needed(self.tile, self.rows, self.columns, self.lanes)
-        tiles = {f"tile_{rows}x{columns}{suffix}": (test, rows, columns) for test, rows, columns in needed}
+        ahead, streams = prefetching.for_later_tiles(self), self.streams()
+        fit = self.fit(ahead, streams, lanes > 1 and self.is_shallow())
+        tiles, helpers = self.tiles(fit)
         values = {
             **operands,
+            **tiles,
             "type": spelling.c_type(node.dtype),
             "tile": self.tile,
             "blocking": blocking,
             "passes": self.passes,
             "sums_stride": self.sums_stride,
             "matrix": digits["matrix"],
-            "first_row": self.size.index([(digits["row_block"], blocking.rows)]),
-            "first_column": self.size.index([(digits["column_block"], blocking.columns)]),
+            "first_row": size.index([(digits["line"], self.height), (digits["row_block"], blocking.rows)]),
+            "end_row": size.index([(digits["line"], self.height)], self.height),
+            "first_column": size.index([(digits["column_block"], blocking.columns)]),
             "stacked": self.stack != 1,
-            "rows": self.size(self.rows),
-            "columns": self.size(self.columns),
+            "rows": size(self.rows),
+            "columns": size(self.columns),
             "whole_panels": self.columns % self.tile.columns == 0,
             "walk": self.walk(),
-            "ahead": self.fetched_ahead(),
-            "panel_lines": self.panel_lines,
+            "copied": self.copies_panels,
+            "ahead": [{**each._asdict(), "step": size(each.step)} for each in ahead],
+            "next_pass": {"panel": self.panel("edge"), "halves": prefetching.tiles_per_column(self)},
+            "streams": streams,
+            "paced": fit.paced,
+            "panel_lines": prefetching.panel_lines(self),
             "line_elements": CACHE_LINE // self.itemsize,
-            "choices": [(test, name) for name, (test, _, _) in tiles.items()],
-            "streams": self.streams(),
+            "tables": self.tables,
             "finish": finish,
-            "inlined": None,
         }
         work = node.count * (self.depth * (1 if self.lanes > 1 else SCALAR_WORK) + step_work(self.site.group, lanes))
-        helpers = {
-            name: tiling.tile_plan(h, w, node.dtype, self.lanes, broad=self.broad and h > 1)
-            for name, (_, h, w) in tiles.items()
-        }
-        if lanes > 1 and self.is_shallow():
-            _, rows, columns = needed[-1]
-            values["inlined"] = {"name": (name := f"tile_{rows}x{columns}_inline"), "columns": columns}
-            helpers[name] = tiling.tile_plan(rows, columns, node.dtype, lanes, inline=True)
         return Plan("contraction", values, sizes.product(counts.values()), work, 2 * node.count * self.depth, helpers)
 
 

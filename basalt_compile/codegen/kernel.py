@@ -6,7 +6,9 @@ the target alone, never on the number of threads, which is why results do not.
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +19,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.access import Access
 from basalt_compile.schedule import Home, Schedule
+from basalt_compile.schedule.chains import Chain
 from basalt_compile.schedule.groups import Group
 from basalt_compile.targets import Target
 
@@ -77,7 +80,18 @@ class Site:
     schedule: Schedule
     target: Target
     size: spelling.Sizes
+    share: float  # of the work of its phase
     pointers: dict[Home, Pointer] = field(default_factory=dict)
+
+    @property
+    def chain(self) -> Chain | None:
+        """The chain that the group is a link of."""
+        return self.schedule.chains.get(self.group)
+
+    @property
+    def parts(self) -> Size:
+        """In a chain, the kernel's lines, each of which must be as many consecutive tasks as any other."""
+        return self.chain.link(self.group).cut.parts if self.chain else 1
 
     def pointer(self, node: Node, written: bool = False) -> str:
         """The parameter that points at a node's elements. Only parameters end in an underscore and a number."""
@@ -93,6 +107,11 @@ class Site:
         pointer = self.pointer(access.source)
         return pointer if access.layout.offset == 0 else f"({pointer} + {self.size(access.layout.offset)})"
 
+    def axes_of_parts(self, shape: Sequence[Size]) -> int:
+        """How many leading axes it takes to tell the lines apart."""
+        counts = itertools.accumulate(shape, operator.mul, initial=1)
+        return next(at for at, count in enumerate(counts) if sizes.exact_quotient(count, self.parts) is not None)
+
     def nest(self, axes: Mapping[str, Size], step_work: int, granules: Sequence[int] = ()) -> Nest:
         """Cut loops into tasks. One axis is cut into chunks; the last axes only at multiples of their `granules`."""
         names, lengths = list(axes), list(axes.values())
@@ -100,7 +119,8 @@ class Site:
         # Long tasks go through memory in long runs, so a large kernel has no more than it needs to share them evenly.
         least = max(TASK_WORK, step_work * math.prod(map(smallest, lengths)) // PLENTY_OF_TASKS)
         coarsest = next((len(names) - len(granules) + at for at, size in enumerate(granules) if size > 1), cut)
-        while cut > 0 and (cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):
+        finest = self.axes_of_parts(lengths)
+        while cut > finest and (cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):
             step_work, cut = step_work * sizes.estimate(lengths[cut]), cut - 1
         loops = [Loop(name, "0", self.size(length)) for name, length in axes.items()]
         if not names:

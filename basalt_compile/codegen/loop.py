@@ -86,7 +86,7 @@ class _Planner:
         group = self.group = site.group
         self.site = site
         self.geometry = group.geometry or Geometry(group.count, 1, 1)
-        axes = axes_between([*group.cuts, group.count])
+        axes = axes_between([*group.cuts, group.count // site.parts, group.count])
         assert axes is not None
         self.axes, self.lanes = axes, lanes if axes else 1
         self.names = [f"i{axis}" for axis in range(len(axes))]
@@ -249,7 +249,7 @@ class _Planner:
 
     def abreast(self) -> int:
         """How many neighbours along the last axis but one to take at once: several if they read the same operand."""
-        if not self.is_small or len(self.parallel) < 2 or len(self.reduced) > 6:
+        if not self.is_small or len(self.parallel) - self.site.axes_of_parts(self.axes) < 2 or len(self.reduced) > 6:
             return 1
         walks = (x.layout.reshaped(self.axes) for member in self.full.values() for x in member.reads)
         shared = any(walk and walk.strides[self.parallel[-2]] == 0 and walk.strides[-1] != 0 for walk in walks)

@@ -10,13 +10,15 @@ from typing import Any
 from basalt_compile.codegen import contraction, describe, forest, loop, spelling, standalone  # noqa: F401
 from basalt_compile.codegen.kernel import Plan, Site
 from basalt_compile.codegen.rendering import amalgamate, indented, render
+from basalt_compile.codegen.slices import Sliced, slice_step, window_offset
 from basalt_compile.graph import sizes, validation
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.access import is_literal
 from basalt_compile.schedule import Schedule
+from basalt_compile.schedule.chains import Chain
 from basalt_compile.schedule.groups import Group
-from basalt_compile.schedule.homes import External, Home, Within
+from basalt_compile.schedule.homes import External, Home, Slotted, Within
 from basalt_compile.schedule.loops import Transfer
 from basalt_compile.schedule.memory import Temporary
 from basalt_compile.targets import Target
@@ -50,6 +52,7 @@ class Step:
     work: Size
     flops: Size
     runs: Size
+    sliced: Sliced | None  # in a chain
 
     @property
     def bytes(self) -> Size:
@@ -104,7 +107,10 @@ class Module:
         self.kernels: dict[tuple[str, str], CFunction] = {}
         self.routines: list[Routine] = []
 
-    def _address(self, home: Home, offsets: Mapping[Temporary, str]) -> str:
+    def _address(self, home: Home, offsets: Mapping[Temporary, str], chain: Chain | None = None) -> str:
+        if isinstance(home, Slotted):
+            assert chain is not None
+            return f"moved({self._address(home.base, offsets)}, {window_offset(chain, home, self.size)})"
         if isinstance(home, Temporary):
             return f"(frame->workspace + {offsets[home]})"
         if isinstance(home, External):
@@ -116,22 +122,20 @@ class Module:
         offset = self.size.index([(f"{turn} % 2" if home.alternates else turn, home.stride)], home.start)
         return f"((char *){base} + ({offset}))"
 
-    def _step(
-        self, group: Group, phase: int, runs: Size, schedule: Schedule, offsets: Mapping[Temporary, str]
-    ) -> tuple[Step, Plan]:
-        site = Site(group, schedule, self.target, self.size)
-        plan = _plan(site)
+    def _step(self, site: Site, phase: int, runs: Size, offsets: Mapping[Temporary, str]) -> tuple[Step, Plan]:
+        group, chain, plan = site.group, site.chain, _plan(site)
+        sliced = slice_step(chain, chain.link(group), plan.tasks, self.size) if chain else None
         for name, helper in plan.helpers.items():
             if name not in self.helpers:
                 self.helpers[name] = indented(render(f"kernels/{helper.template}.c.j2", name=name, **helper.values))
         body = indented(render(f"kernels/{plan.template}.c.j2", **plan.values), 1)
         used = set(re.findall(r"\w+", body))
-        declared = {"task": ("isize task", "task")}
+        declared = {"task": ("isize task", sliced.task if sliced else "task")}
         for home, pointer in site.pointers.items():
             kind = f"{'' if pointer.written else 'const '}{pointer.type} *"
             declared[pointer.name] = (
                 f"{kind}restrict {pointer.name}",
-                f"({pointer.type} *){self._address(home, offsets)}",
+                f"({pointer.type} *){self._address(home, offsets, chain)}",
             )
         declared |= {name: (f"isize {name}", f"frame->{name}") for name in self.size.identifiers.values()}
         needed = [pair for name, pair in declared.items() if name in used]
@@ -139,9 +143,10 @@ class Module:
         title = f"{layer}: {describe.formula(group)}" if layer else describe.formula(group)
         name = "_".join(filter(None, [f"k{len(self.kernels)}", spelling.word(layer, ""), *describe.operations(group)]))
         kernel = self.kernels.setdefault((parameters, body), CFunction(name, title, parameters, body))
-        arguments, totals = [argument for _, argument in needed], (plan.tasks, plan.work, plan.flops)
-        tasks, work, flops = (runs * figure for figure in totals)
-        return Step(kernel, group, layer, title, phase, arguments, tasks, work, flops, runs), plan
+        tasks = chain.slices * sliced.tasks if chain and sliced else plan.tasks
+        tasks, work, flops = (runs * figure for figure in (tasks, plan.work, plan.flops))
+        arguments = [argument for _, argument in needed]
+        return Step(kernel, group, layer, title, phase, arguments, tasks, work, flops, runs, sliced), plan
 
     def _transfers(self, transfers: Sequence[Transfer], draft: _Draft) -> list[tuple[str, str, str]]:
         return [
@@ -167,11 +172,15 @@ class Module:
                 }
             else:
                 phase = draft.steps[-1].phase + 1 if draft.steps else 0
-                planned = [self._step(group, phase, runs, schedule, draft.offsets) for group in groups]
+                chain, effort = schedule.chains.get(groups[0]), sum(group.effort for group in groups) or 1
+                sites = [Site(group, schedule, self.target, self.size, group.effort / effort) for group in groups]
+                planned = [self._step(site, phase, runs, draft.offsets) for site in sites]
                 draft.steps += [step for step, _ in planned]
                 draft.widest = max(draft.widest, len(groups))
                 yield {
-                    "tasks": [self.size(plan.tasks) for _, plan in planned],
+                    "tasks": [self.size((step.sliced or plan).tasks) for step, plan in planned],
+                    "links": len(chain.links) if chain else 0,
+                    "slices": self.size(chain.slices if chain else 0),
                     "shared": _worth_sharing(sum(plan.work for _, plan in planned), SHARED_PHASE_WORK, self.size),
                 }
 

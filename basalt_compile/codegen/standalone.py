@@ -90,9 +90,9 @@ def _pack(site: Site, node: Node) -> Plan:
         method = "rows" if layout.strides[-1] == 1 else "transposes" if depth.coalesced().strides == (1,) else method
     work = 4 if method == "rows" else SCALAR_WORK
     bands = sizes.ceil_divide(depth.count, site.target.lanes)
-    nest = site.nest(
-        {"matrix": stack.count, "band": bands, "panel": node.shape[batch]}, site.target.lanes * width * work
-    )
+    inner = [("band", bands), ("panel", node.shape[batch])]  # in the order in which the operand lies
+    axes = {"matrix": stack.count, **dict(reversed(inner) if method == "transposes" else inner)}
+    nest = site.nest(axes, site.target.lanes * width * work)
     start = [*site.size.terms("matrix", stack), ("panel", layout.strides[-1] * width)]
     spelled = {
         "panels": node.shape[batch],
@@ -152,14 +152,23 @@ def _winograd(site: Site, node: Node) -> Plan:
 def plan_fill(site: Site) -> Plan:
     """The kernel that writes an assembly's constant pieces, such as the border of a padded tensor."""
     node, fills = site.group.members[0].node, []
+    leading = site.axes_of_parts(node.shape)  # in a chain, a task is one index along these
+    line, digits = sizes.product(node.shape[leading:]), site.size.digits("task", node.shape[:leading])
     for member in site.group.members:
         assert member.region is not None
-        region, value = member.region.coalesced(), member.reads[0].source.attrs["data"].array
+        region, value, tests = member.region, member.reads[0].source.attrs["data"].array, []
+        for digit, size, extent, stride in zip(digits, node.shape, region.shape, region.strides, strict=False):
+            first, offset = region.offset // stride, region.offset % stride
+            region = Layout(region.shape, region.strides, offset)
+            tests += [f"{digit} >= {site.size(first)}"] * (first != 0)
+            tests += [f"{digit} < {site.size(first + extent)}"] * (first + extent != size)
+        region = region.select(range(leading, len(region.shape))).coalesced()
         if region.strides[-1:] != (1,):
             region = Layout((*region.shape, 1), (*region.strides, 1), region.offset)
         loops = [Loop(f"i{axis}", "0", site.size(size)) for axis, size in enumerate(region.shape[:-1])]
-        start = site.size.index(zip((loop.index for loop in loops), region.strides, strict=False), region.offset)
+        terms = [("task", line)] * bool(leading) + [*zip((loop.index for loop in loops), region.strides, strict=False)]
+        start, length = site.size.index(terms, region.offset), site.size(region.shape[-1])
         text = spelling.literal(value, node.dtype) if any(value.tobytes()) else ""
-        fills.append({"loops": loops, "start": start, "length": site.size(region.shape[-1]), "value": text})
+        fills.append({"test": " && ".join(tests), "loops": loops, "start": start, "length": length, "value": text})
     values = {"out": site.pointer(node, written=True), "type": spelling.c_type(node.dtype), "fills": fills}
-    return Plan("fill", values, 1, sum(member.count for member in site.group.members) * 2)
+    return Plan("fill", values, site.parts, sum(member.count for member in site.group.members) * 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from basalt_compile.codegen import spelling
 from basalt_compile.codegen.kernel import TASK_WORK, Plan
@@ -13,14 +13,13 @@ from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
+from basalt_compile.passes.contractions import STREAMED_PASS, STREAMED_PASSES, is_streamed
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.targets import Target, Tile
 
 LONGEST_PASS = 1024  # steps; it also bounds how many terms are added one after another
 FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their passes are shorter
-STREAMED_DEPTH = 512  # steps: operands so deep come from beyond L2
-STREAMED_PASS = 96  # steps: this pass and the next stay in L2 together, however their strides crowd its sets
-STREAMED_PASSES = 512  # adding up more would cost precision, so the passes grow instead
+TURN = 4  # steps in an unrolled tile's loop
 _VECTOR_FORMS = {
     "zero": "vec_splat(0)",
     "splat": "vec_splat(%s)",
@@ -62,15 +61,16 @@ def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -
     axes = axes_between([*left.cuts(), *right.cuts(), left.count]) or (1,)
     far = any(sizes.estimate(stride) >= FAR_STRIDE for layout in (left, right) for stride in layout.strides[-1:])
     limit = min(target.panel_bytes // row_bytes, LONGEST_PASS) // (2 if far else 1)
-    # A weight's gradient is such a product: its depth is the batch, which both operands hold as rows.
-    streamed = len(axes) == 1 and sizes.estimate(axes[0]) >= STREAMED_DEPTH and sizes.estimate(left.strides[-1]) >= 16
+    streamed = len(axes) == 1 and is_streamed(left)
     nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= limit
     blocked = len(axes) - 1 - nested
     length = axes[blocked]
     block: Size = limit // sizes.estimate(axes[-1]) if nested else limit
     if streamed:
         block = sizes.minimum(block, sizes.maximum(STREAMED_PASS, length // STREAMED_PASSES))
-    return Passes(axes, blocked, -(-length // -(-length // block)) if isinstance(length, int) else block, streamed)
+    if isinstance(length, int) and isinstance(block, int):  # passes of one length, and of whole turns
+        block = min(round_up(-(-length // -(-length // block)), 1 if nested else TURN), length)
+    return Passes(axes, blocked, block, streamed)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,48 @@ def choose_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[in
     return Blocking(height(down), width, rows_first)
 
 
-def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, inline: bool = False, broad: bool = False) -> Plan:
+def streamed_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[int, ...], tasks: int) -> Blocking:
+    """Blocks that are as large and as square as so many tasks allow: they read the least for each multiply-add."""
+    stack, rows, _, columns = extents
+    room = max(target.streamed_block_bytes // itemsize, tile.rows * tile.columns)
+    tiles, panels, down, across = -(-rows // tile.rows), -(-columns // tile.columns), 1, 1
+    while True:
+        height, width = -(-tiles // down) * tile.rows, -(-panels // across) * tile.columns
+        enough = stack * -(-rows // height) * -(-columns // width) >= tasks
+        if height * width <= room and (enough or (height <= 2 * tile.rows and width == tile.columns)):
+            return Blocking(height, width, columns > rows)
+        if width > tile.columns and (width > height or height <= 2 * tile.rows):
+            across += 1
+        else:
+            down += 1
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a tile is fitted to the kernels that call it. A distance of 0 is left to run time.
+
+    Every instruction between the multiply-adds costs time, most of all where two threads share a core. But each fit
+    is one more function to compile, so only a large product's busiest tile has one.
+    """
+
+    left_step: int = 0
+    right_step: int = 0
+    spacing: int = 0  # of the left operand's rows
+    ahead_every: int = 1  # steps between prefetches for later tiles; 0 for none
+    ahead_bytes: int = 0  # the distance between those
+    paced: int = 0  # cache lines that it fetches for its own finish in each turn of its loop
+    unrolled: bool = False
+    inline: bool = False
+
+    @property
+    def suffix(self) -> str:
+        """What tells it from other fits, in a function's name."""
+        letters = zip("lrsabp", astuple(self), strict=False)
+        words = "".join(f"{letter}{number}" for letter, number in letters if number).replace("-", "m")
+        return "" if self == Fit() else f"_{words}{'u' * self.unrolled}{'_inline' * self.inline}"
+
+
+def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, fit: Fit, broad: bool = False) -> Plan:
     """The function for one tile; see runtime_c/basalt_tile.h."""
     vectors, kind, forms, sum_type = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS, "vec"
     if lanes == 1:
@@ -124,9 +165,8 @@ def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, inline: bool = 
     # A small tile takes several steps at once, into sums of their own, since each FMA waits for the last on its sum.
     ways = min(max(8 // (rows * vectors), 1), 4)
     values = {"rows": rows, "vectors": vectors, "columns": columns, "ways": ways, "type": kind, "forms": forms}
-    values |= {"offsets": offsets, "broad": broad, "sum_type": sum_type, "inline": inline}
-    # Counting steps takes turns on the ports that multiply wide vectors. Only the busiest tile is worth more code.
-    return Plan("tile", {**values, "unrolled": lanes >= 16 and rows * vectors >= 24 and not inline}, 0, 0)
+    values |= {"offsets": offsets, "broad": broad, "sum_type": sum_type, "fit": fit}
+    return Plan("tile", {**values, "turn": TURN if fit.unrolled else ways}, 0, 0)
 
 
 def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:

@@ -168,7 +168,7 @@ def plan(sources: Sequence[Source], name: str, target: str, threads: int, max_di
     inputs = [node for computation in computations for node in computation.inputs]
     maxima = limits.check_maxima(validation.input_dimensions(inputs), max_dims)
     chosen = toolchain().native_target if target == "native" else target_named(target)
-    options = dataclasses.replace(program.current_options(), target=chosen)
+    options = dataclasses.replace(program.current_options(), target=chosen, threaded=threads > 1)
     kept = _kept(sources, options)
     options = dataclasses.replace(options, volatile=frozenset(kept))
 

@@ -15,7 +15,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.observe.recorder import kernel_name
 from basalt_compile.schedule import Schedule
 from basalt_compile.schedule.groups import Group
-from basalt_compile.schedule.homes import External, Home, Within
+from basalt_compile.schedule.homes import External, Home, Slotted, Within
 from basalt_compile.schedule.memory import Temporary
 
 WIDTH = 960
@@ -62,7 +62,7 @@ def _kind(step: Step) -> str:
 
 
 def _buffer(home: Home) -> Home:
-    return _buffer(home.base) if isinstance(home, Within) else home
+    return _buffer(home.base) if isinstance(home, Within | Slotted) else home
 
 
 def _activity(schedule: Schedule) -> Iterator[tuple[Group | None, list[Home], Sequence[tuple[Node | None, Home]]]]:

@@ -31,6 +31,11 @@ def _normal_cdf_reference(x: Array) -> Any:
     return np.vectorize(math.erfc, otypes=[np.float64])(x.astype(np.float64) / -math.sqrt(2)) / 2
 
 
+def _gelu_slope_reference(x: Array) -> Any:
+    clamped = np.clip(x.astype(np.float64), -GELU_FLAT, GELU_FLAT)
+    return _normal_cdf_reference(clamped) + clamped * np.exp(clamped * clamped / -2) / math.sqrt(2 * math.pi)
+
+
 def _normal_density(x: Node) -> Node:
     return exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
@@ -58,12 +63,20 @@ normal_cdf = elementwise(
     gradient=lambda g, y, x: g * _normal_density(x),
     cost=16,
 )
+gelu_slope = elementwise(
+    "gelu_slope",
+    _gelu_slope_reference,
+    c="real_gelu_slope{f}({0})",
+    vector="vec_gelu_slope({0})",
+    gradient=lambda g, y, x: g * _normal_density(x) * (2 - x * x),
+    cost=20,
+)
 exact_gelu = elementwise(
     "gelu",
     _gelu_reference,
     c="({0} < -40 ? -40 : {0}) * real_normal_cdf{f}({0})",
     vector="vec_gelu({0})",
-    gradient=lambda g, y, x: g * (normal_cdf(x) + x * _normal_density(x)),
+    gradient=lambda g, y, x: g * gelu_slope(x),
     cost=18,
 )
 SOFTPLUS = composite(

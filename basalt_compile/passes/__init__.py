@@ -37,7 +37,7 @@ PIPELINE: tuple[Pass, ...] = (
     contractions.tile_contractions,
     copies.insert_copies,
 )
-# What may be skipped without changing a result, beyond rounding. The last three are not rewrites of the graph.
+# What may be skipped without changing a result, beyond rounding. The last four are not rewrites of the graph.
 OPTIONAL = (
     "use_winograd",
     "narrow_contractions",
@@ -47,6 +47,7 @@ OPTIONAL = (
     "split_reductions",
     "freeze",
     "fuse",
+    "chain",
     "reuse_in_place",
 )
 

@@ -57,4 +57,5 @@ class Options:
     target: Target
     skipped: frozenset[str] = frozenset()  # names from passes.OPTIONAL
     volatile: frozenset[Node] = frozenset()  # variables not to freeze, though this computation does not write them
+    threaded: bool = True  # whether the program may be given a pool
     verify: bool = False  # check the graph after each pass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.ops import views
@@ -18,6 +19,9 @@ from basalt_compile.targets import SCALAR_TILE
 LONG_DEPTH = 2048
 SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1 whatever its strides
 REUSE_TO_PACK = 2.5  # rows for each column of a panel: with fewer, a copy costs more than reading in place
+STREAMED_DEPTH = 512  # steps: operands so deep come from beyond L2
+STREAMED_PASS = 48  # steps: few, since nothing prefetches a task's first pass, and strides crowd a cache's sets
+STREAMED_PASSES = 512  # adding up more would cost precision, so the passes grow instead
 
 
 def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
@@ -25,6 +29,14 @@ def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
     a, batch = node.inputs[0], node.attrs["batch"]
     kept = a.rank - node.attrs["depth"]
     return a.shape[:batch], a.shape[batch:kept], a.shape[kept:], node.shape[kept:]
+
+
+def is_streamed(left_depth: Layout) -> bool:
+    """Whether the depth is long, and each step is a row of the left operand, as the batch is in a weight's gradient."""
+    walk = left_depth.coalesced()
+    return (
+        len(walk.shape) == 1 and sizes.estimate(walk.count) >= STREAMED_DEPTH and sizes.estimate(walk.strides[0]) >= 16
+    )
 
 
 def narrow_contractions(computation: Computation, options: Options) -> Computation:
@@ -85,7 +97,12 @@ def tile_contractions(computation: Computation, options: Options) -> Computation
         height, length = (sizes.estimate(sizes.product(part)) for part in (rows, depth))
         small = length * sizes.estimate(width) * b.dtype.itemsize <= SMALL_OPERAND_BYTES
         one_panel = sizes.estimate(width) <= tile.columns
-        packed = not loadable or not (small or one_panel or (height < REUSE_TO_PACK * tile.columns and not frozen(b)))
+        # Short passes read a streamed operand well where it lies, or copy it bit by bit.
+        short = isinstance(sizes.product(depth), int) and length <= STREAMED_PASS * STREAMED_PASSES
+        left_depth = accesses[a].layout.select(range(len(batch + rows), a.rank))
+        streamed = short and vectors and options.target.macros and is_streamed(left_depth)
+        seldom = height < REUSE_TO_PACK * tile.columns
+        packed = not loadable or not (small or one_panel or ((seldom or streamed) and not frozen(b)))
         right = PACK.make(flat, width=tile.columns, **node.attrs) if packed else flat
         return TILED.make(a, right, columns=columns, tile=tile, packed=packed, **node.attrs)
 

@@ -11,23 +11,30 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.access import Access, Accesses
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.schedule import fusion, order
+from basalt_compile.schedule.chaining import contract, find_chains
+from basalt_compile.schedule.chains import SLOTS, Chain
 from basalt_compile.schedule.groups import Group
-from basalt_compile.schedule.homes import External, Home
+from basalt_compile.schedule.homes import External, Home, Slotted
 from basalt_compile.schedule.loops import Wiring, wire
 from basalt_compile.schedule.memory import MemoryPlan, Temporary, plan_memory
+from basalt_compile.schedule.windows import place_windows
 
 __all__ = ["External", "Home", "Repetition", "Schedule", "schedule"]
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Phases run in turn, and the kernels of a phase in any order. A loop has a phase to itself."""
+    """Phases run in turn, and the kernels of a phase in any order. A loop has a phase to itself.
+
+    A phase may begin with the links of one chain, which keep their order.
+    """
 
     computation: Computation
     phases: Sequence[Sequence[Group]]
     homes: Mapping[Node, Home]
     checks: Sequence[tuple[int, Access]]  # for each check, how many phases come before it, and where its result is
     loops: Mapping[Group, Repetition]
+    chains: Mapping[Group, Chain]  # the chain that each is a link of
     memory: MemoryPlan  # it covers the steps of loops too, whose own plans are empty
 
     def home_of(self, node: Node) -> Home:
@@ -78,11 +85,12 @@ def _place_temporaries(
             homes[node] = Temporary(0, 0, 0)
 
 
-def _loops_apart(phases: Sequence[Sequence[Group]]) -> Iterator[Sequence[Group]]:
-    """Only the thread that leads can run a loop, since each of its steps has phases to share out."""
+def _set_apart(phases: Sequence[Sequence[Group]], chains: Mapping[Group, Chain]) -> Iterator[Sequence[Group]]:
+    """Phases with a chain at most. Only the thread that leads can run a loop, whose steps have phases to share out."""
     for phase in phases:
-        if kernels := [group for group in phase if not group.body]:
-            yield kernels
+        parts = [[link.group for link in chains[group].links] for group in phase if group in chains] or [[]]
+        parts[-1] += [group for group in phase if not group.body and group not in chains]
+        yield from filter(None, parts)
         yield from ([group] for group in phase if group.body)
 
 
@@ -95,16 +103,23 @@ def _arrange(
     results = [accesses[check.holds] for check in computation.checks]
     updates = {variable: accesses[value].source for variable, value in computation.updates if variable.count != 0}
     graph, stored = order.order_updates(groups, updates, [access.source for access in results])
-    phases = list(_loops_apart(order.into_phases(graph)))
+    given = [*computation.inputs, *(accesses[output].source for output in computation.outputs)]
+    kept = {*given, *(access.source for access in results)}
+    found = [] if "chain" in options.skipped else find_chains(graph, kept, set(stored.values()), options.target)
+    graph, stand_ins = contract(graph, found)
+    phases = list(_set_apart(order.into_phases(graph), stand_ins))
+    chains = {link.group: chain for chain in found for link in chain.links}
 
     ready = {member.node: index + 1 for index, phase in enumerate(phases) for group in phase for member in group.stored}
     checks = [(ready.get(access.source, 0), access) for access in results]
-    given = [*computation.inputs, *(accesses[output].source for output in computation.outputs)]
     homes = dict(zip(given, arrays, strict=True))
     homes.update({value: External("stored", variable) for variable, value in stored.items()})
+    for index, (group, *_) in enumerate(phases):
+        if group in chains:
+            homes.update(place_windows(chains[group], index, SLOTS if options.threaded else 1))
     _place_temporaries(phases, homes, checks, "reuse_in_place" not in options.skipped)
     loops: dict[Group, Repetition] = {}
-    arranged = Schedule(computation, phases, homes, checks, loops, MemoryPlan({}))
+    arranged = Schedule(computation, phases, homes, checks, loops, chains, MemoryPlan({}))
 
     begins, inner = [start], []
     for group, *_ in phases:
@@ -117,7 +132,8 @@ def _arrange(
             loops[group] = Repetition(step, body.length, wiring)
             inner += [*wiring.slots, *temporaries]
         begins.append(end)
-    own = list(dict.fromkeys(home for home in homes.values() if isinstance(home, Temporary)))
+    buffers = (home.base if isinstance(home, Slotted) else home for home in homes.values())
+    own = list(dict.fromkeys(home for home in buffers if isinstance(home, Temporary)))
     for temporary in own if phases else ():
         temporary.first, temporary.last = begins[temporary.first], begins[temporary.last + 1] - 1
     return arranged, [*own, *inner], begins[-1]

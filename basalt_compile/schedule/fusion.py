@@ -11,6 +11,7 @@ from basalt_compile.graph import sizes, walk
 from basalt_compile.graph.layout import axes_between
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.ops.activations import gelu_slope
 from basalt_compile.passes.access import Access, Accesses
 from basalt_compile.schedule.groups import Geometry, Group, Member, groups_of
 
@@ -102,7 +103,8 @@ class _Fuser:
         """From the results back, merge each node with the one group that reads it. That can make no cycle."""
         for group in reversed(self.singles):
             consumers = {self.group_of[reader] for reader in self.readers[group.members[0].node]}
-            if len(consumers) == 1:
+            # GELU's slope waits to join its producer, where it shares most of its arithmetic with the GELU.
+            if len(consumers) == 1 and group.members[0].node.op is not gelu_slope:
                 self.merge(group, *consumers)
 
     def join_neighbours(self, down_columns: bool) -> None:

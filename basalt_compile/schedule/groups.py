@@ -15,6 +15,7 @@ from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops.assembly import Assembly
 from basalt_compile.passes.access import Access, Accesses, is_literal
+from basalt_compile.passes.contractions import axes_of
 from basalt_compile.passes.loops import CLOSED_LOOP, LOOP_RESULT, ClosedBody
 
 
@@ -72,6 +73,17 @@ class Group:
         for member in self.members:
             yield from (access for access in (*member.reads, *member.operands) if access.source not in own)
 
+    def touched(self) -> list[Node]:
+        """Everything that it loads or stores."""
+        return [*(access.source for access in self.loads()), *(member.node for member in self.stored)]
+
+    @property
+    def effort(self) -> int:
+        """Its typical work, in the multiply-adds of a product."""
+        if self.contraction:
+            return sizes.estimate(self.count * sizes.product(axes_of(self.contraction.node)[2]))
+        return 2 * sizes.estimate(sum(member.count for member in self.members))
+
 
 def _alone(member: Member, *cuts: Size) -> Group:
     layouts = [access.layout for access in member.reads] + ([member.region] if member.region else [])
@@ -86,6 +98,8 @@ def _pieces(node: Node, op: Assembly, accesses: Accesses) -> Iterator[Group]:
         source, layout = accesses[operand].source, accesses[operand].layout.broadcast(region.shape)
         # A piece is walked in its operand's order in memory, so that it can join the kernel that computes the operand.
         order = layout.memory_order() or range(len(region.shape))
+        if source.op.family is Family.LEAF:  # there is none, so it finishes each part of the result before the next
+            order = (*sorted(order[:-1]), *order[-1:])
         member = Member(node, region.count, (Access(source, layout.select(order)),), region=region.select(order))
         if is_literal(source):
             fills.append(member)

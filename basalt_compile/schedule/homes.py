@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.schedule.chains import Window
 from basalt_compile.schedule.memory import Temporary
 
 
@@ -29,4 +30,13 @@ class Within:
     alternates: bool = False  # it goes back to `start` at every second step
 
 
-Home: TypeAlias = External | Temporary | Within
+@dataclass(frozen=True)
+class Slotted:
+    """A tensor that never leaves its chain: `base` has slots of `slot_bytes`, and each holds a window on it."""
+
+    base: Temporary
+    slot_bytes: Size
+    window: Window
+
+
+Home: TypeAlias = External | Temporary | Within | Slotted

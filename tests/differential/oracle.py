@@ -15,7 +15,7 @@ NOISE_ULP = 4
 MARGIN = 4  # times the spread
 RUNS = (2, 6, 24, 96)  # more are made only while a difference is unexplained
 SUMS = {"sum", "cumsum", "matmul", "convolution", "overlap_add", "scatter"}  # the error scales with the terms
-ABSOLUTE = {"gelu", "normal_cdf", "log_softmax", "logsumexp", "normalize"}  # it scales with 1, too
+ABSOLUTE = {"gelu", "gelu_slope", "normal_cdf", "log_softmax", "logsumexp", "normalize"}  # it scales with 1, too
 EITHER_ZERO = {"max", "min", "maximum", "minimum", "first_max", "sign"}  # of 0.0 and -0.0, either may come out
 EXACT = {
     *("add", "subtract", "multiply", "divide", "sqrt", "negative", "abs", "relu", "where", "cast", "gather"),

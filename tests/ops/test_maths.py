@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import basalt_compile as bc
 from basalt_compile import program
@@ -31,6 +31,11 @@ RELATIVE = {
 # The bound is on the error over max(1, |result|).
 ABSOLUTE = {
     "normal_cdf": (lift(activations.normal_cdf), special.ndtr, 1.5e-7),
+    "gelu_slope": (
+        lift(activations.gelu_slope),
+        lambda x: special.ndtr(x) + np.clip(x, -40, 40) * stats.norm.pdf(x),
+        2.5e-7,
+    ),
     "gelu": (bc.gelu, lambda x: np.maximum(x, -40) * special.ndtr(x), 1.5e-7),
 }
 FUNCTIONS = RELATIVE | ABSOLUTE

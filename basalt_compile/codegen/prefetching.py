@@ -1,0 +1,78 @@
+"""What a contraction's tiles prefetch, and at what pace; see `struct fetch` in runtime_c/basalt_tile.h."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from basalt_compile.codegen.kernel import Site, smallest
+from basalt_compile.codegen.product import Product
+from basalt_compile.graph import sizes
+from basalt_compile.graph.layout import Layout
+from basalt_compile.graph.node import Family, Node
+from basalt_compile.graph.sizes import Size
+
+CACHE_LINE = 64
+PREFETCHED_BYTES = 1 << 17  # a smaller tensor is likely to be near already
+
+
+class Ahead(NamedTuple):
+    """Something to prefetch, if `test` holds at run time, and the bytes by which it moves on at each step."""
+
+    what: str
+    step: Size
+    test: str = ""
+
+
+def panel_lines(product: Product) -> int:
+    """The cache lines in a row of a tile."""
+    return -(-product.tile.columns * product.itemsize // CACHE_LINE)
+
+
+def _is_near(site: Site, node: Node) -> bool:
+    small = sizes.estimate(node.count) * node.dtype.itemsize < PREFETCHED_BYTES
+    return small or (site.chain is not None and node in site.chain.near(site.group))
+
+
+def for_later_tiles(product: Product) -> list[Ahead]:
+    """Stored weights, unless there is far more of the left operand. Streamed tiles fetch the next pass instead."""
+    if product.passes.streamed:
+        return []
+    step = product.steps[0] * product.itemsize
+    if product.steps[0] != 1 and sizes.estimate(step) >= CACHE_LINE:
+        return [Ahead("columns", step)]
+    far = product.left.layout.is_contiguous and not _is_near(product.site, product.left.source)
+    rows, many = Ahead("rows", product.tile.rows * product.itemsize if far else 0), 2 * sizes.estimate(product.columns)
+    if product.right.source.op.family is not Family.LEAF or not product.packed or smallest(product.rows) >= many:
+        return [rows]
+    tiles = product.blocking.rows // product.tile.rows // panel_lines(product)  # for each line in a row of the panel
+    step = CACHE_LINE // (1 if tiles < 2 else 2 if tiles < 4 else 4)
+    if isinstance(product.rows, int):
+        return [Ahead("panel", step)]
+    return [Ahead("panel", step, f"{product.site.size(product.rows)} < {many}"), rows]
+
+
+def tiles_per_column(product: Product) -> int:
+    """The tiles of a streamed pass fetch the next by columns of cache lines. If they are many, two share each."""
+    rows, columns, line = product.blocking.rows, product.blocking.columns, CACHE_LINE // product.itemsize
+    tiles, wanted = rows // product.tile.rows * (columns // product.tile.columns), -(-rows // line) - (-columns // line)
+    return 2 if tiles >= 2 * (wanted - 1) else 1
+
+
+def pace(product: Product, ahead: Sequence[Ahead]) -> tuple[int, int]:
+    """The steps between prefetches that miss no cache line, 0 for none; and the bytes between them, 0 if unknown."""
+    if product.passes.streamed:
+        return tiles_per_column(product), 0
+    steps = {each.step for each in ahead}
+    longest = max(step if isinstance(step, int) and step >= 0 else CACHE_LINE for step in steps)
+    every = longest and max(count for count in (1, 2, 4) if count == 1 or count * longest <= CACHE_LINE)
+    return every, longest * every if steps == {longest} else 0
+
+
+def for_finishing(site: Site) -> list[tuple[Node, Layout]]:
+    """The walks over tensors that are not in cache, which finishing a tile makes, or which its chain makes next."""
+    group, loads = site.group, set(site.group.loads())
+    walks = [(x.source, x.layout) for member in group.members for x in member.reads if x in loads]
+    walks += [(each.node, each.region or Layout.dense(each.node.shape)) for each in group.stored]
+    walks += [(node, Layout.dense(node.shape)) for node in (site.chain.onward(group) if site.chain else ())]
+    return [(node, walk) for node, walk in walks if node.op.family is not Family.VIRTUAL and not _is_near(site, node)]

@@ -1,0 +1,74 @@
+"""A contraction as its kernel sees it: its sizes, how its operands lie, and how it is cut up."""
+
+from __future__ import annotations
+
+import math
+
+from basalt_compile.codegen import tiling
+from basalt_compile.codegen.kernel import Site, smallest
+from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph.layout import Layout
+from basalt_compile.graph.sizes import Size
+from basalt_compile.passes.contractions import STREAMED_PASS, axes_of
+from basalt_compile.passes.reductions import ENOUGH_TASKS
+
+REUSE_TO_COPY = 12  # tiles that read a panel
+
+
+class Product:
+    """`stack` matrices of `rows` by `columns`. In a chain a matrix may be several `lines`, each of `height` rows."""
+
+    def __init__(self, site: Site) -> None:
+        assert site.group.contraction is not None
+        self.site, self.node = site, site.group.contraction.node
+        self.left, self.right = site.group.contraction.operands
+        self.tile, self.packed = self.node.attrs["tile"], self.node.attrs["packed"]
+        self.itemsize = self.node.dtype.itemsize
+        self.lanes = site.target.lanes if self.node.dtype == dtypes.FLOAT32 else 1
+        parts = axes_of(self.node)
+        self.stack, self.rows, self.depth, self.columns = tuple(map(sizes.product, parts))
+        self.batch, self.kept = len(parts[0]), len(parts[0] + parts[1])
+        self.lines = 1 if sizes.exact_quotient(self.stack, site.parts) is not None else site.parts // self.stack
+        self.height = self.rows // self.lines
+
+        left, right = self.left.layout, self.right.layout
+        left_depth = left.select(range(self.kept, len(left.shape)))
+        right_depth = right.select(range(self.batch + self.packed, len(right.shape) - 1))
+        row_bytes = min(self.tile.columns, tiling.round_up(sizes.estimate(self.columns), self.lanes)) * self.itemsize
+        self.passes = tiling.choose_passes(site.target, left_depth, right_depth, row_bytes)
+        self.left_depth, self.right_depth = map(self._in_passes, (left_depth, right_depth))
+        self.blocking = self._blocking()
+
+    def _in_passes(self, depth: Layout) -> Layout:
+        walk = depth.reshaped(self.passes.axes)
+        assert walk is not None
+        return walk
+
+    def _blocking(self) -> tiling.Blocking:
+        # Rows that are a multiple of a name, such as pixels, are planned for one item; a bare name for a typical size.
+        rows = smallest(self.height)
+        rows = rows if rows >= 16 else min(sizes.estimate(self.height), sizes.TYPICAL_DIMENSION)
+        extents = (smallest(self.stack * self.lines), rows, sizes.estimate(self.depth), sizes.estimate(self.columns))
+        if not self.passes.streamed:
+            return tiling.choose_blocking(self.site.target, self.tile, self.itemsize, extents, self.passes.single)
+        tasks = min(math.ceil(2 * ENOUGH_TASKS * self.site.share), ENOUGH_TASKS)
+        return tiling.streamed_blocking(self.site.target, self.tile, self.itemsize, extents, tasks)
+
+    @property
+    def steps(self) -> tuple[Size, Size]:
+        """How far a step of the depth moves in the left operand, and in the right."""
+        return self.left_depth.strides[-1], self.right_depth.strides[-1]
+
+    @property
+    def copies_panels(self) -> bool:
+        """Whether each pass copies its panels, since their rows are so far apart that they would not stay in L1."""
+        far = not self.packed and self.lanes > 1 and sizes.estimate(self.steps[1]) >= tiling.FAR_STRIDE
+        short = isinstance(self.passes.block, int) and self.passes.block <= STREAMED_PASS
+        return self.passes.streamed and far and short and self.blocking.rows >= REUSE_TO_COPY * self.tile.rows
+
+    @property
+    def spacing(self) -> int:
+        """The distance between the left operand's rows, if that is the same throughout each block; or else 0."""
+        rows = self.left.layout.select(range(self.batch, self.kept)).coalesced()
+        even = rows.shape and sizes.exact_quotient(rows.shape[-1], self.height) is not None
+        return rows.strides[-1] if even and isinstance(rows.strides[-1], int) else 0

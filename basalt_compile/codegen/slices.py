@@ -1,0 +1,42 @@
+"""How a chain's tasks find their work. A task's number counts slices, then a slice's lines, then a line's tasks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from basalt_compile.codegen.spelling import Sizes
+from basalt_compile.graph import sizes
+from basalt_compile.graph.sizes import Size
+from basalt_compile.schedule.chains import Chain, Link
+from basalt_compile.schedule.homes import Slotted
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """A step of a chain: it works out `constants` and, if `test` holds, gives its kernel the task `task`."""
+
+    tasks: Size  # for one slice
+    constants: list[tuple[str, str]]
+    test: str
+    task: str
+
+
+def slice_step(chain: Chain, link: Link, tasks: Size, size: Sizes) -> Sliced:
+    """The step for a link whose kernel has so many tasks in all."""
+    span, cut = link.span, link.cut
+    each, count = tasks // cut.parts, span.length(chain.band)
+    item, band, line, part = size.digits("task", (cut.items, chain.bands, count, each))
+    constants = [("item", item), ("band", band)]
+    constants.append(("line", size.index([("band", span.scale * chain.band), (line, 1)], span.low)))
+    beyond = chain.bands * span.scale * chain.band + span.high - cut.lines
+    tests = ["line >= 0"] * (span.low < 0) + [f"line < {size(cut.lines)}"] * (not sizes.never_negative(-beyond))
+    task = size.index([("item", cut.lines * each), ("line", each), (part, 1)])
+    return Sliced(count * each, constants, " && ".join(tests), task)
+
+
+def window_offset(chain: Chain, home: Slotted, size: Sizes) -> str:
+    """Where a tensor would begin, in bytes after its buffer, for the rows of this slice to fall in this slot."""
+    window = home.window
+    band = window.span.scale * chain.band * window.row_bytes
+    first = size.index([("item", window.item_bytes), ("band", band)], window.span.low * window.row_bytes)
+    return f"slot * (isize){size(home.slot_bytes)} - ({first})"

@@ -1,0 +1,203 @@
+"""Finding chains. Each grows from its last kernel back to those that feed it, while a slice still fits the cache."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import networkx as nx
+
+from basalt_compile.graph import sizes
+from basalt_compile.graph.node import Family, Node
+from basalt_compile.graph.sizes import Size
+from basalt_compile.passes.reductions import ENOUGH_TASKS
+from basalt_compile.schedule import lines
+from basalt_compile.schedule.chains import Chain, Link, Span, Window
+from basalt_compile.schedule.groups import Group
+from basalt_compile.schedule.lines import Cut
+from basalt_compile.targets import Target
+
+LONGEST = 24  # kernels
+
+
+def _bytes(node: Node) -> int:
+    return sizes.estimate(node.count) * node.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class _Growth:
+    """A chain, from its last kernel back."""
+
+    links: Sequence[Link]
+    windows: Mapping[Node, Window] = field(default_factory=dict)
+    passed: Mapping[Node, Window] = field(default_factory=dict)  # what goes from link to link, but is stored whole
+    shared: frozenset[Node] = frozenset()  # what every line reads all of, such as weights
+
+    @property
+    def groups(self) -> set[Group]:
+        return {link.group for link in self.links}
+
+    def longer(self, link: Link) -> _Growth:
+        walks = ((node, walk.coalesced()) for node, walk in lines.reads(link.group))
+        shared = {node for node, walk in walks if walk.strides[:1] in ((), (0,))}
+        return replace(self, links=[*self.links, link], shared=self.shared | shared)
+
+    def rows_read(self, node: Node, row: Size) -> list[Span] | None:
+        """The rows of a tensor that each of its readers needs; None unless they move down it at a steady rate."""
+        spans = []
+        for link in (link for link in self.links if node in link.group.touched()):
+            for walk in (walk for source, walk in lines.reads(link.group) if source is node):
+                if (reach := lines.reach(node, walk, link.cut)) is None:
+                    return None
+                step, low, high = sizes.exact_quotient(reach.stride, row), reach.low // row, -(-reach.high // row)
+                if not (isinstance(step, int) and isinstance(low, int) and isinstance(high, int) and step > 0):
+                    return None
+                spans.append(
+                    Span(link.span.scale * step, link.span.low * step + low, (link.span.high - 1) * step + high)
+                )
+        return spans
+
+    def band(self, room: int) -> int:
+        """How many lines make a slice that fits the room, if they can, in a number that shares evenly; or else 0."""
+        cut, room = self.links[0].cut, room - sum(map(_bytes, self.shared))
+        held = [(each.span, sizes.estimate(each.row_bytes)) for each in (*self.windows.values(), *self.passed.values())]
+        fixed, first = (sum(span.length(band) * row for span, row in held) for band in (0, 1))
+        most = (room - fixed) // (first - fixed)
+        if most < 1 or not isinstance(cut.lines, int):
+            return int(most >= 1)
+        # More slices end more nearly together, but compute more twice.
+        wanted = ENOUGH_TASKS * (1 if any(link.span.low != link.span.high for link in self.links) else 2)
+        items = cut.items if isinstance(cut.items, int) else 1
+        bands = max(-(-cut.lines // most), -(-wanted // items))
+        fitting = (-(-cut.lines // count) for count in range(bands, min(2 * bands, cut.lines) + 1))
+        return next((band for band in fitting if items * -(-cut.lines // band) % 2 == 0), -(-cut.lines // bands))
+
+    def saving(self, band: int) -> int:
+        """The bytes that stay in cache, less what is computed twice: a multiply-add takes about as long as a byte."""
+        saved = sum(map(_bytes, self.windows))
+        for link in self.links:
+            loaded = {access.source for access in link.group.loads()}
+            saved += sum(_bytes(node) for node in loaded if node in self.windows or node in self.passed)
+            saved -= link.group.effort * (link.span.high - link.span.low) // (link.span.scale * band)
+        return saved
+
+    def entering(self) -> int:
+        """The bytes that its slices read from earlier kernels."""
+        loaded = {access.source for link in self.links for access in link.group.loads()}
+        outside = loaded - self.shared - self.windows.keys() - self.passed.keys()
+        return sum(_bytes(node) for node in outside if node.op.family is not Family.VIRTUAL)
+
+
+class _Finder:
+    """Goes through the kernels from the last to the first. Whatever it has passed can run after the next chain."""
+
+    def __init__(self, graph: nx.DiGraph[Group], kept: Collection[Node], state: Collection[Node], room: int) -> None:
+        self.graph, self.kept, self.room = graph, kept, room
+        self.order = [group for level in nx.topological_generations(graph.reverse(copy=False)) for group in level]
+        self.position = {group: index for index, group in enumerate(self.order)}
+        self.later: set[Group] = set()
+        self.free = {group for group in graph if not any(member.node in state for member in group.stored)}
+        self.readers: dict[Node, set[Group]] = defaultdict(set)
+        self.writers: dict[Node, list[Group]] = defaultdict(list)
+        for group in graph:
+            for access in group.loads():
+                self.readers[access.source].add(group)
+            for node in {member.node for member in group.stored}:
+                self.writers[node].append(group)
+
+    def joined(self, growth: _Growth, group: Group, cut: Cut) -> _Growth | None:
+        """The chain with a producer before it, if each slice can tell which of the producer's lines it needs."""
+        inside, needs = growth.groups, []
+        rows: dict[Node, tuple[Size, int]] = {}  # the elements in a row of each tensor, and the row that line 0 writes
+        for member in (member for member in group.stored if self.readers[member.node] & inside):
+            if member.node in rows or (written := lines.rows_written(member, cut)) is None:
+                return None
+            if (spans := growth.rows_read(member.node, written[0])) is None:
+                return None
+            rows[member.node] = written
+            needs += [span.shifted(-written[1]) for span in spans]
+        if len({span.scale for span in needs}) != 1:
+            return None
+        span = Span(needs[0].scale, min(span.low for span in needs), max(span.high for span in needs))
+        private = {node for node in rows if node not in self.kept and self.readers[node] <= inside}
+        if not private.issuperset(member.node for member in group.stored):  # so each line must be computed just once
+            if span.low < 0 or span.high > 0 or cut.lines != span.scale * growth.links[0].cut.lines:
+                return None
+            span = Span(span.scale)
+
+        growth, windows, passed = growth.longer(Link(group, cut, span)), dict(growth.windows), dict(growth.passed)
+        for node, (row, first) in rows.items():
+            window = Window(
+                span.shifted(first), row * node.dtype.itemsize, node.count // cut.items * node.dtype.itemsize
+            )
+            (windows if node in private else passed)[node] = window
+            for other in (other for other in self.writers[node] if other is not group):
+                if not other.closed or (border := lines.border_cut(node, cut.items, row)) is None:
+                    return None
+                growth = growth.longer(Link(other, border, window.span)) if node in private else growth
+        return replace(growth, windows=windows, passed=passed)
+
+    def with_producer(self, growth: _Growth, group: Group) -> _Growth | None:
+        """The chain with a producer before it and, after that, such of its other readers as can come along."""
+        cut, inside = growth.links[0].cut, growth.groups
+        if group not in self.free or not all(
+            other in inside or other in self.later for other in self.graph.succ[group]
+        ):
+            return None
+        cuts = (each for each in dict.fromkeys((*lines.natural_cuts(group), cut)) if each.items == cut.items)
+        attempts = (self.joined(growth, group, each) for each in cuts if lines.can_cut(group, each))
+        if (grown := next(filter(None, attempts), None)) is None:
+            return None
+        own = grown.links[len(growth.links)].cut
+        for other in (other for other in self.graph.succ[group] if other in self.free and other not in inside):
+            ready = not any(before in self.later or before in inside for before in self.graph.pred[other])
+            if ready and lines.can_cut(other, cut):
+                longer = growth.longer(Link(other, cut, Span()))
+                if both := self.joined(longer, group, own):
+                    growth, grown = longer, both
+        return grown
+
+    def ending_in(self, last: Group, cut: Cut) -> Iterator[tuple[int, Chain]]:
+        """Ever longer chains that save enough, each after its score."""
+        growth = _Growth([]).longer(Link(last, cut, Span()))
+        tried: set[Group] = set()
+        while len(growth.links) < LONGEST:
+            if not (
+                waiting := {x for link in growth.links for x in self.graph.pred[link.group]} - growth.groups - tried
+            ):
+                return
+            tried.add(group := min(waiting, key=self.position.__getitem__))
+            if (grown := self.with_producer(growth, group)) and (band := grown.band(self.room)):
+                growth = grown
+                if (saving := growth.saving(band)) >= self.room:
+                    # It is better to begin at a small tensor, and leave a large one whole to the chain before.
+                    yield saving - growth.entering() // 2, Chain(growth.links[::-1], growth.windows, band)
+
+    def chains(self) -> Iterator[Chain]:
+        for group in self.order:
+            large = any(_bytes(node) * LONGEST >= self.room for node in group.touched() if node in self.writers)
+            if large and group in self.free and group not in self.later:
+                cuts = (cut for cut in lines.natural_cuts(group) if lines.can_cut(group, cut))
+                if scored := [pair for cut in cuts for pair in self.ending_in(group, cut)]:
+                    _, chain = max(scored, key=lambda pair: pair[0])
+                    self.later.update(link.group for link in chain.links)
+                    self.free.difference_update(link.group for link in chain.links)
+                    yield chain
+            self.later.add(group)
+
+
+def find_chains(
+    graph: nx.DiGraph[Group], kept: Collection[Node], state: Collection[Node], target: Target
+) -> list[Chain]:
+    """Chains that can each run without a break. `kept` must be stored whole, and what writes `state` stays apart."""
+    return list(_Finder(graph, kept, state, target.cache_bytes).chains())
+
+
+def contract(graph: nx.DiGraph[Group], chains: Sequence[Chain]) -> tuple[nx.DiGraph[Group], dict[Group, Chain]]:
+    """The graph with one group in the place of each chain's, and the chain that each of those stands for."""
+    stand_ins = {Group([x for link in chain.links for x in link.group.members], 1): chain for chain in chains}
+    renamed = {link.group: group for group, chain in stand_ins.items() for link in chain.links}
+    contracted = nx.relabel_nodes(graph, renamed)
+    contracted.remove_edges_from((group, group) for group in stand_ins)
+    return contracted, stand_ins
