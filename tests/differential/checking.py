@@ -29,13 +29,13 @@ def _faults_of_call(function, builds, scripts, call):
 
 
 def faults(scripts, target, skipped=(), threads=1):
-    """What is wrong, by script. Each is called twice, with other data, sizes and parameters."""
+    """What is wrong, by script. Each is called twice, with other data, sizes and parameters. A target may be a name."""
     try:
         builds = [Build(script, prefix=f"g{number}") for number, script in enumerate(scripts)]
         inputs = [leaf for build in builds for kind, leaf, _ in build.leaves if kind == "feed"]
         outputs = {f"{n}.{index}": y for n, build in enumerate(builds) for index, y in enumerate(build.outputs)}
         updates = {state: value for build in builds for state, value in build.updates.items()}
-        with program.using(target=TARGETS[target], skipped=frozenset(skipped)):
+        with program.using(target=TARGETS.get(target, target), skipped=frozenset(skipped)):
             function = bc.compile(inputs, outputs, updates=updates, threads=threads)
         return dict([fault for call in (0, 1) for fault in _faults_of_call(function, builds, scripts, call)])
     except Exception:

@@ -36,12 +36,14 @@ ALONG_AXIS = (
 
 
 class Writer:
+    first_sizes, second_sizes = EDGES[:20], (0, 1, 2, 16, 19, 70)  # of a named dimension, in each call
+
     def __init__(self, draw):
         self.draw, self.build, self.lines, self.tensors = draw, Build(), [], {}
         self.special = self.chance(5)
         self.dimensions = []
         for name in "nm"[: self.pick([0, 1, 2, 1])]:
-            self.emit(f'{name} = dimension("{name}", {self.pick(EDGES[:20])}, {self.pick([0, 1, 2, 16, 19, 70])})')
+            self.emit(f'{name} = dimension("{name}", {self.pick(self.first_sizes)}, {self.pick(self.second_sizes)})')
             self.dimensions.append(self.build.names[name])
 
     def pick(self, options):
@@ -227,11 +229,11 @@ class Writer:
             raise bc.ShapeError("too large")
         return f"bc.attention({x}, {self.like(shape)}, {self.like(shape)}, causal={self.chance(2)})"
 
-    def step(self):
+    def attempt(self, write):
         """Add a line, and the leaves that it needs; or nothing, if the function refuses these operands."""
         lines, tensors = list(self.lines), dict(self.tensors)
         try:
-            self.define(getattr(self, self.pick(STEPS))())
+            write()
         except (bc.ShapeError, bc.ParameterError):
             self.lines, self.tensors = lines, tensors
 
@@ -276,7 +278,7 @@ def scripts(draw):
     with contextlib.suppress(bc.ShapeError):
         writer.fresh(writer.pick([2, 3, 1, 2, 4, 2, 3, 0]))
     for _ in range(writer.pick([4, 6, 3, 8, 5, 11])):
-        writer.step()
+        writer.attempt(lambda: writer.define(getattr(writer, writer.pick(STEPS))()))
     hypothesis.assume(writer.tensors)
     return writer.finish()
 

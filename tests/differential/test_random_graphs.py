@@ -12,6 +12,7 @@ from basalt_compile import passes
 from basalt_compile.targets import TARGETS
 from tests.differential.checking import faults, shrunk
 from tests.differential.drawing import draw_scripts, large_products
+from tests.differential.networks import draw_networks, eager_to_chain
 
 GRAPHS_PER_FUNCTION = 25
 GRAPHS = int(os.environ.get("BASALT_RANDOM_GRAPHS", 600 if os.environ.get("CI") else 200))
@@ -40,3 +41,9 @@ def test_random_graphs_match_their_references(seed):
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_large_products_match_their_references(seed):
     check(draw_scripts(seed, 5, large_products), options_for(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_chains_match_their_references(seed, monkeypatch):
+    target = eager_to_chain(monkeypatch, list(TARGETS)[seed % len(TARGETS)], (32768, 65536, 98304)[seed % 3])
+    check(draw_networks(seed, 5), {"target": target, "threads": (1, 2, 3, 9, 2)[seed % 5]})

@@ -52,6 +52,17 @@ def every_kernel():
     }
 
 
+def larger_than_cache():
+    """Functions with chains, whose products are large enough for tiles of their own."""
+    image, words = bc.input("image", ("batch", 16, 45, 56)), bc.input("words", (8, 64, 64))
+    wide = bc.conv2d(image, weight(96, 16, 1, 1)).relu()
+    narrow = bc.conv2d(bc.conv2d(wide, weight(96, 1, 3, 3), padding=1, groups=96).relu(), weight(16, 96, 1, 1))
+    hidden = bc.gelu(bc.layer_norm(bc.attention(words, words, words), None, None) @ weight(64, 256)) @ weight(256, 256)
+    loss = bc.square(hidden).mean()
+    optimizer = optim.SGD(bc.Graph([words], loss).parameters(), lr=1e-4)
+    return {"predict": bc.compile([image], narrow), "train": bc.compile([words], loss, optimizer=optimizer)}
+
+
 def loops_and_trees():
     """A recurrent net with running statistics, over two named dimensions; a wide convolution; and a forest."""
     x, target = bc.input("x", ("batch", "time", 3)), bc.input("target", ("batch", 5))

@@ -66,6 +66,17 @@ def test_loops_statistics_and_trees_are_as_clean(tmp_path):
     self_test(folder, "-O0", *STRICT, "-fsanitize=address,undefined", "-fno-sanitize-recover=all", compiler=clang)
 
 
+@pytest.mark.parametrize(
+    ("target", "threads", "compiler"), [("native", 3, "clang"), ("native", 1, "gcc"), ("portable", 1, "gcc")]
+)
+def test_chains_and_fitted_tiles_are_as_clean(tmp_path, target, threads, compiler):
+    options = {"target": target, "threads": threads, "max_dims": {"batch": 3}}
+    folder = bc.export(models.larger_than_cache(), tmp_path, name="large", **options)
+    assert "slot * " in (folder / "large.c").read_text()
+    flags = ["-march=native", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    self_test(folder, "-O1", *STRICT, *flags, compiler=needs_program(compiler))
+
+
 def test_portable_code_uses_whatever_vectors_the_flags_allow(tmp_path):
     x, target = bc.input("x", ("batch", 160)), bc.input("target", ("batch", 32))
     result = bc.tanh(x @ models.weight(160, 64)) @ models.weight(64, 32)

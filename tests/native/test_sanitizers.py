@@ -14,6 +14,7 @@ from basalt_compile.native.toolchain import toolchain
 from basalt_compile.ops import leaves
 from basalt_compile.targets import TARGETS
 from tests.differential.drawing import draw_scripts
+from tests.differential.networks import draw_networks, eager_to_chain
 from tests.differential.scripts import Build
 from tests.ops.cases import SCALAR_CASES, VECTOR_CASES
 from tests.support import ROOT, needs_program
@@ -67,16 +68,30 @@ def assert_runs_clean(function, arrays, sanitizer, folder, calls):
         place += wanted.nbytes
 
 
+def compiled_together(scripts, target, call):
+    """One function for all the scripts, and the arrays of a call."""
+    builds = [Build(script, prefix=f"g{number}") for number, script in enumerate(scripts)]
+    fed = {leaf: data(call) for build in builds for kind, leaf, data in build.leaves if kind == "feed"}
+    updates = {state: value for build in builds for state, value in build.updates.items()}
+    with program.using(target=target):
+        function = bc.compile(list(fed), [y for build in builds for y in build.outputs], updates=updates)
+    return function, list(fed.values())
+
+
 @pytest.mark.parametrize("part", range(4))
 def test_every_case_and_random_graphs(part, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", needs_program("gcc"))
     scripts = [case.script() for case in (VECTOR_CASES + SCALAR_CASES)[part::4]] + draw_scripts(part, 10)
-    builds = [Build(script, prefix=f"g{number}") for number, script in enumerate(scripts)]
-    fed = {leaf: data(part % 2) for build in builds for kind, leaf, data in build.leaves if kind == "feed"}
-    updates = {state: value for build in builds for state, value in build.updates.items()}
-    with program.using(target=list(TARGETS.values())[part]):
-        function = bc.compile(list(fed), [y for build in builds for y in build.outputs], updates=updates)
-    assert_runs_clean(function, list(fed.values()), MEMORY, tmp_path, calls=6)
+    assert_runs_clean(*compiled_together(scripts, list(TARGETS.values())[part], part % 2), MEMORY, tmp_path, calls=6)
+
+
+@pytest.mark.parametrize(("sanitizer", "target"), [(MEMORY, "avx512"), ("thread", "avx2")])
+def test_chains(sanitizer, target, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", needs_program("gcc"))
+    function, arrays = compiled_together(draw_networks(0, 6), eager_to_chain(monkeypatch, target, 65536), 0)
+    chains = function._executable.program.run.schedule.chains.values()
+    assert any(link.span.low < 0 for chain in chains for link in chain.links), "no slice needs its neighbour's rows"
+    assert_runs_clean(function, arrays, sanitizer, tmp_path, calls=6)
 
 
 @pytest.mark.parametrize("sanitizer", [MEMORY, "thread"])
