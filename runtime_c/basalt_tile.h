@@ -27,11 +27,12 @@
 #define NOT_UNROLLED
 #endif
 
-/* Left to itself, gcc steps a pointer for each row, on the ports that also multiply. */
+/* Makes the compiler forget what an index is. Otherwise gcc steps a pointer for each row, on the ports that also
+ * multiply; and loads a bias once for many tiles, into registers that they need. */
 #if defined(__GNUC__) && defined(__x86_64__)
-#define ONE_INDEX(index) __asm__("" : "+r"(index))
+#define OPAQUE(index) __asm__ volatile("" : "+r"(index))
 #else
-#define ONE_INDEX(index) ((void)(index))
+#define OPAQUE(index) ((void)(index))
 #endif
 
 /* In assembly, or else compilers reorder the steps, and run out of registers. */

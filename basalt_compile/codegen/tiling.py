@@ -159,6 +159,8 @@ def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, fit: Fit, broad
         sum_type = spelling.c_type(spelling.accumulating(dtype))
         forms = {"zero": "0", "splat": f"({sum_type})%s", "load": f"({sum_type})%s", "store": f"%s = ({kind})%s"}
         forms |= {"add": "%s + %s", "fma": "%s * %s + %s"}
+    elif vectors == 1:  # the compiler then folds each broadcast into its one multiply-add
+        forms = forms | {"fma": "vec_fma(%s, %s, %s)"}
     offsets: list[int | str] = [vector * lanes for vector in range(vectors)]
     if broad:
         vectors, offsets, forms, sum_type = 2, [0, "BROAD_LANES"], _BROAD_FORMS, "broad_vec"
