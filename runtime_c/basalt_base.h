@@ -72,6 +72,7 @@ struct phase {
     int first, steps, links;
     const isize *tasks;
     isize slices;
+    uint32_t borders; /* a bit for each link that only fills in around the next one's result, and so may run beside it */
 };
 
 /* Something that runs phases: a thread pool, or a profiler. Where it is NULL, the calling thread does the work. */
@@ -99,10 +100,10 @@ INLINE void run_phase(struct executor *executor, const struct phase *phase, int 
 }
 
 /* Runs the `steps` steps that follow those of the last phase. */
-HELPER NOINLINE void next_phase(struct executor *executor, struct phase *phase, int steps, int links, isize slices, int worth_sharing)
+HELPER NOINLINE void next_phase(struct executor *executor, struct phase *phase, int steps, int links, isize slices, uint32_t borders, int worth_sharing)
 {
     phase->first += phase->steps;
-    phase->steps = steps, phase->links = links, phase->slices = slices;
+    phase->steps = steps, phase->links = links, phase->slices = slices, phase->borders = borders;
     run_phase(executor, phase, worth_sharing);
 }
 

@@ -187,12 +187,16 @@ HELPER void run_in_wave(const void *frame, int step, isize task, int slot)
 HELPER void pool_deal_waves(struct pool *pool, const struct phase *phase)
 {
     const int links = phase->links;
-    const struct phase rest = {phase->run_task, phase->frame, phase->first + links, phase->steps - links, 0, phase->tasks + links, 0};
+    const struct phase rest = {phase->run_task, phase->frame, phase->first + links, phase->steps - links, 0, phase->tasks + links, 0, 0};
     for (struct wave wave = {phase, 0}; wave.first_slice < phase->slices; wave.first_slice += CHAIN_SLOTS) {
-        for (int step = 0; step < links; step++) {
-            const isize tasks = size_min(phase->slices - wave.first_slice, CHAIN_SLOTS) * phase->tasks[step];
-            const struct phase one = {run_in_wave, &wave, phase->first + step, 1, 0, &tasks, 0};
-            pool_deal(pool, &one);
+        const isize slices = size_min(phase->slices - wave.first_slice, CHAIN_SLOTS);
+        for (int step = 0, steps; step < links; step += steps) {
+            steps = 1 + (step < 32 && phase->borders >> step & 1);
+            const isize tasks[2] = {slices * phase->tasks[step], slices * phase->tasks[step + steps - 1]};
+            struct phase some = {run_in_wave, &wave, phase->first + step, steps, 0, tasks, 0, 0};
+            if (phase->slices == 1) /* such as a batch of one: workers then read less that the leader has just written */
+                some.run_task = phase->run_task, some.frame = phase->frame, some.tasks = phase->tasks + step;
+            pool_deal(pool, &some);
         }
     }
     pool_deal(pool, &rest);

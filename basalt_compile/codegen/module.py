@@ -181,6 +181,7 @@ class Module:
                     "tasks": [self.size((step.sliced or plan).tasks) for step, plan in planned],
                     "links": len(chain.links) if chain else 0,
                     "slices": self.size(chain.slices if chain else 0),
+                    "borders": hex(sum(1 << index for index in chain.borders() if index < 32)) if chain else 0,
                     "shared": _worth_sharing(sum(plan.work for _, plan in planned), SHARED_PHASE_WORK, self.size),
                 }
 

@@ -77,6 +77,15 @@ class Chain:
         """A group's link."""
         return next(link for link in self.links if link.group is group)
 
+    def borders(self) -> list[int]:
+        """The places of the links that only fill in around what the next link writes."""
+        pairs = enumerate(itertools.pairwise(link.group for link in self.links))
+        return [
+            index
+            for index, (group, following) in pairs
+            if group.closed and group.members[0].node in (x.node for x in following.stored)
+        ]
+
     def near(self, group: Group) -> set[Node]:
         """The tensors whose part of the slice is in cache when a group begins."""
         earlier = [link.group for link in self.links[: self.links.index(self.link(group))]]
