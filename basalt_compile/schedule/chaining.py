@@ -19,6 +19,7 @@ from basalt_compile.schedule.lines import Cut
 from basalt_compile.targets import Target
 
 LONGEST = 24  # kernels
+OVERFLOW = 3  # times the cache, for a single line: each kernel still finds there what the last few have written
 
 
 def _bytes(node: Node) -> int:
@@ -60,14 +61,15 @@ class _Growth:
 
     def band(self, room: int) -> int:
         """How many lines make a slice that fits the room, if they can, in a number that shares evenly; or else 0."""
-        cut, room = self.links[0].cut, room - sum(map(_bytes, self.shared))
+        cut, shared = self.links[0].cut, sum(map(_bytes, self.shared))
+        overlapping = any(link.span.low != link.span.high for link in self.links)
         held = [(each.span, sizes.estimate(each.row_bytes)) for each in (*self.windows.values(), *self.passed.values())]
         fixed, first = (sum(span.length(band) * row for span, row in held) for band in (0, 1))
-        most = (room - fixed) // (first - fixed)
+        most = (room - shared - fixed) // (first - fixed)
         if most < 1 or not isinstance(cut.lines, int):
-            return int(most >= 1)
+            return int(shared + first <= room * (1 if overlapping else OVERFLOW))
         # More slices end more nearly together, but compute more twice.
-        wanted = ENOUGH_TASKS * (1 if any(link.span.low != link.span.high for link in self.links) else 2)
+        wanted = ENOUGH_TASKS * (1 if overlapping else 2)
         items = cut.items if isinstance(cut.items, int) else 1
         bands = max(-(-cut.lines // most), -(-wanted // items))
         fitting = (-(-cut.lines // count) for count in range(bands, min(2 * bands, cut.lines) + 1))
