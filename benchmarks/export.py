@@ -14,6 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
+from basalt_compile.exporting import bundle
+from basalt_compile.frontend.exporting import sources
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.schedule.memory import aligned
 from benchmarks import frameworks, startup, tables, timing
@@ -79,8 +81,9 @@ def medians(calls):
 
 
 def most_alive(function):
-    """The largest sum of temporaries that are alive in one phase."""
-    temporaries = function._executable.program.run.schedule.memory.below
+    """The largest sum of temporaries that are alive in one phase of a native export for one thread."""
+    (entry,) = bundle.plan(sources({"run": function}), "model", "native", 1, None).entries
+    temporaries = entry.routine.schedule.memory.below
     return max(
         sum(aligned(other.bytes) for other in temporaries if other.first <= each.first <= other.last)
         for each in temporaries
