@@ -12,8 +12,16 @@ ACTIVATIONS = ("bc.relu({})", "{}", "bc.tanh({})", "bc.gelu({})", "bc.clip({}, 0
 
 
 def eager_to_chain(monkeypatch, name, cache_bytes):
-    """A target on which tensors of a test's size do not fit in cache, and on which the longest chain always pays."""
-    monkeypatch.setattr(chaining._Growth, "saving", lambda growth, band: len(growth.links) << 40)
+    """A target on which tensors of a test's size do not fit in cache, and on which the longest chain always pays.
+
+    Slices that share rows are the hardest to get right, so those chains go before all others.
+    """
+
+    def saving(growth, band):
+        overlapping = any(link.span.low != link.span.high for link in growth.links)
+        return (len(growth.links) + overlapping * chaining.LONGEST) << 40
+
+    monkeypatch.setattr(chaining._Growth, "saving", saving)
     return dataclasses.replace(TARGETS[name], cache_bytes=cache_bytes)
 
 
