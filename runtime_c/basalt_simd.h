@@ -109,20 +109,26 @@ INLINE ivec ivec_ramp(isize first, isize step)
     return ivec_add(ivec_splat((int32_t)first), ivec_multiply(lane_numbers(), ivec_splat((int32_t)step)));
 }
 
-/* a * b + c, rounded once where the CPU can. */
+/* a * b + c, rounded once where the CPU can, even if its vectors are not as wide as ours. */
 INLINE vec vec_fma(vec a, vec b, vec c)
 {
-#if (SIMD_AVX512 || SIMD_AVX2 || SIMD_NEON) && __clang_major__ >= 17
+#if SIMD_GNU && (__FMA__ || __aarch64__) && __clang_major__ >= 17
     return __builtin_elementwise_fma(a, b, c);
 #elif SIMD_AVX512
     return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
-#elif SIMD_AVX2
+#elif SIMD_GNU && __FMA__ && LANES == 16
+    typedef float half_vec __attribute__((vector_size(32)));
+    union { vec whole; half_vec halves[2]; } x = {a}, y = {b}, sum = {c};
+    sum.halves[0] = __builtin_ia32_vfmaddps256(x.halves[0], y.halves[0], sum.halves[0]);
+    sum.halves[1] = __builtin_ia32_vfmaddps256(x.halves[1], y.halves[1], sum.halves[1]);
+    return sum.whole;
+#elif SIMD_GNU && __FMA__ && LANES == 8
     return __builtin_ia32_vfmaddps256(a, b, c);
-#elif SIMD_GNU && LANES == 4 && __FMA__ && __clang_major__ < 17
+#elif SIMD_GNU && __FMA__
     return __builtin_ia32_vfmaddps(a, b, c);
 #elif SIMD_NEON && !defined(__clang__)
     return __builtin_aarch64_fmav4sf(a, b, c);
-#elif SIMD_NEON
+#elif SIMD_GNU && __aarch64__
     LANEWISE(vec, __builtin_fmaf(LANE(a), LANE(b), LANE(c)));
 #else
     return vec_add(vec_multiply(a, b), c);

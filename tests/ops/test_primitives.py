@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import basalt_compile as bc
-from basalt_compile import passes
+from basalt_compile import passes, program
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import OPS
+from basalt_compile.native.toolchain import toolchain
 from basalt_compile.ops import reference
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.targets import TARGETS
@@ -58,6 +59,23 @@ def test_vector_cases(target, compiler, monkeypatch):
 def test_scalar_cases(compiler, monkeypatch):
     monkeypatch.setenv("CC", needs_program(compiler))
     assert_right([case.script() for case in SCALAR_CASES], "portable")
+
+
+@pytest.mark.parametrize("compiler", ["cc", "clang"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_products_fuse_their_multiply_adds_at_any_vector_width(target, compiler, monkeypatch):
+    """A square less itself leaves the rounding error of one term if the other is fused with the sum, and 0 if not."""
+    monkeypatch.setenv("CC", needs_program(compiler))
+    if not any(toolchain().runs(TARGETS[name]) for name in ("avx2", "neon")):
+        pytest.skip("this CPU has no fused multiply-add")
+    if toolchain().runs(TARGETS["avx512"]):
+        monkeypatch.setenv("CFLAGS", "-mno-avx512f")  # so that one target is wider than the CPU
+    v = 1 + 2**-12
+    a, b = bc.input("a", (24, 2)), bc.input("b", (2, 76))
+    with program.using(target=TARGETS[target]):
+        product = bc.compile([a, b], a @ b)
+    got = product(np.float32([[v, -v]] * 24), np.full((2, 76), v, np.float32))
+    np.testing.assert_array_equal(np.abs(got), 2**-24)
 
 
 def test_float32_gradients_match_their_references():
