@@ -1,8 +1,9 @@
 /* The contract between a contraction kernel and its tiles.
  *
  * tile_RxC(sums, rows, right, depth, fetch) adds up, for r < R and c < C, the products
- * rows[r][i] * right[j + c] at each step of the depth, and writes the total to sums[r * depth->sums_stride + c]. It
- * reads all R pointers and C columns. Meanwhile it prefetches; see `struct fetch`. */
+ * rows[r][i] * right[j + c] at each step of the depth, and writes the total to sums[r * C + c]; tile_RxCofW
+ * is the edge of a wider tile, and writes to sums[r * W + c]. It reads all R pointers and C columns.
+ * Meanwhile it prefetches; see `struct fetch`. */
 #ifndef BASALT_TILE_H
 #define BASALT_TILE_H
 
@@ -78,7 +79,6 @@ struct depth {
     isize runs, length;
     isize left_start, left_run, left_step;
     isize right_start, right_run, right_step;
-    isize sums_stride;
     int add; /* to what is in the sums; each call starts from zero, so a long sum is a blocked one */
 };
 
@@ -105,11 +105,11 @@ INLINE void copy_panel(float *restrict to, isize width, const float *from, isize
     }
 }
 
-/* Packed weights lie in the order of their use. Tile number `turn` of a pass fetches its share of the next pass's. */
-INLINE uintptr_t next_panel(const void *panel, const struct depth *depth, size_t row_bytes, isize turn, size_t step_bytes)
+/* Where tile number `turn` of a pass starts to fetch its share of a packed panel, at `step_bytes` for each step. */
+INLINE uintptr_t share_of_panel(uintptr_t panel, const struct depth *depth, size_t row_bytes, isize turn, size_t step_bytes)
 {
-    const size_t steps = (size_t)(depth->runs * depth->length), share = (size_t)turn * step_bytes;
-    return (uintptr_t)panel + steps * (share < row_bytes ? row_bytes + share : 0);
+    const size_t share = (size_t)turn * step_bytes;
+    return panel + (share < row_bytes ? (size_t)(depth->runs * depth->length) * share : 0);
 }
 
 #endif

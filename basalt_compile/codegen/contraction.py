@@ -20,6 +20,7 @@ from basalt_compile.graph.sizes import Size
 
 SHALLOW = 64  # steps of depth
 WORTH_FITTING = 1 << 21  # multiply-adds
+BUSY_EDGE = 32  # a tile that takes one row in so many
 
 
 class _Planner(Product):
@@ -27,7 +28,6 @@ class _Planner(Product):
         super().__init__(site)
         self.size = site.size
         self.tables: dict[str, str] = {}  # what a task works out once for each row, and the array that holds it
-        self.sums_stride = self.tile.columns if self.passes.single else self.blocking.columns
 
     def row(self) -> str:
         """Where row `row` of the left operand starts."""
@@ -43,7 +43,7 @@ class _Planner(Product):
         terms = [*self.size.terms("matrix", right.select(range(self.batch))), panel]
         return f"{self.site.pointer(self.right.source)} + {self.size.index(terms, right.offset)}"
 
-    def walk(self) -> dict[str, Any]:
+    def walk(self, turn: int) -> dict[str, Any]:
         """The loops over the depth, and the fields of each pass's `struct depth`."""
         size, passes = self.size, self.passes
         # With a depth of 0 there is still one pass, of no steps, which gives zeros.
@@ -64,12 +64,20 @@ class _Planner(Product):
             "loops": loops,
             "end": bounds[passes.blocked],
             "block": block,
-            "turns": size(
-                passes.block * (passes.axes[-1] // tiling.TURN) if passes.nested else passes.block // tiling.TURN
-            ),
+            "turns": size(passes.block * (passes.axes[-1] // turn) if passes.nested else passes.block // turn),
             "fields": fields,
             "last": " && ".join(last),
         }
+
+    def next_panel(self, walk: dict[str, Any]) -> str:
+        """From `right` to what is read next: the panel beside it, the next pass, or the next task."""
+        beside, width = self.size(self.right.layout.strides[self.batch]), self.tile.columns
+        if self.passes.single:
+            return beside
+        start, passed = walk["fields"]["right_start"], f"depth.runs * depth.length * {width}"
+        return (
+            f"c + {width} < width ? {start} + {beside} : last ? {beside} : {start} + {passed} - c / {width} * {beside}"
+        )
 
     def at(self, layout: Layout) -> tuple[str, Size]:
         """A walk's index at `row` and `column`, and its stride along a row."""
@@ -100,7 +108,7 @@ class _Planner(Product):
 
         for sweep in sweeps(self.columns, lanes):
             block = Block(self.site, members, place)
-            index = f"line * {self.sums_stride} + (column - left_edge)"
+            index = f"line * {self.tile.columns} + (column - left_edge)"
             block.values[self.node] = block.load("tile", index, int(lanes > 1), self.node.dtype)
             block.live = sweep.live
             block.store_all(group.stored)
@@ -116,31 +124,45 @@ class _Planner(Product):
         return whole and many and sizes.estimate(self.depth) <= SHALLOW and step_work(self.site.group, self.lanes) < 16
 
     def fit(self, ahead: Sequence[Ahead], streams: Sequence[str], inline: bool) -> tiling.Fit:
-        """The fit of the busiest tile."""
+        """The fit of the busy tiles."""
         left, right = (step if isinstance(step, int) else 0 for step in self.steps)
         every, apart = prefetching.pace(self, ahead)
+        flat = not self.passes.nested
         if inline:  # it shares its registers with the kernel, and so has none to spare for each row's pointer
-            return tiling.Fit(left, right, self.spacing, min(every, 1), inline=True)
+            return tiling.Fit(left, right, self.spacing, min(every, 1), flat=flat, inline=True)
         large = sizes.estimate(self.node.count * self.depth) >= WORTH_FITTING
         long = sizes.estimate(self.passes.axes[-1]) >= 2 * tiling.TURN
         if not (large and long and self.lanes > 1 and self.site.target.macros):
-            return tiling.Fit()
+            return tiling.Fit(flat=flat)
         right = self.tile.columns if self.copies_panels else right
-        spacing = self.spacing if left != 1 and isinstance(self.height, int) else 0  # or else a tile might overhang
+        spacing = self.spacing if isinstance(self.height, int) else 0  # or else a tile might overhang
         paced = min(prefetching.panel_lines(self), 2) if streams else 0
-        return tiling.Fit(left, right, spacing, every, apart, paced, unrolled=True)
+        return tiling.Fit(
+            left, right, spacing, every, apart, paced, *tiling.choose_turn(self.passes, self.tile, self.lanes), flat
+        )
+
+    def is_busy(self, rows: int, columns: int, test: str) -> bool:
+        """Whether a tile does enough of the product to be fitted: the usual one, and the edge of few rows."""
+        few = isinstance(self.height, int) and self.height <= BUSY_EDGE * rows
+        return not test or (few and columns == self.tile.columns and 2 * rows > self.tile.rows)
 
     def tiles(self, fit: tiling.Fit) -> tuple[dict[str, Any], dict[str, Plan]]:
         """Which tile to call when, and their functions."""
         kind, helpers = "" if self.lanes > 1 else f"_{self.node.dtype.name}", {}
 
         def named(rows: int, columns: int, fit: tiling.Fit) -> str:
-            name, broad = f"tile_{rows}x{columns}{kind}{fit.suffix}", self.tile == self.site.target.broad_tile
-            helpers[name] = tiling.tile_plan(rows, columns, self.node.dtype, self.lanes, fit, broad and rows > 1)
+            part = f"of{self.tile.columns}" * (columns < self.tile.columns)
+            name, broad = f"tile_{rows}x{columns}{part}{kind}{fit.suffix}", self.tile == self.site.target.broad_tile
+            helpers[name] = tiling.tile_plan(
+                rows, columns, self.tile.columns, self.node.dtype, self.lanes, fit, broad and rows > 1
+            )
             return name
 
         needed = tiling.tiles_needed(self.tile, self.height, self.columns, self.lanes)
-        choices = [(test, named(h, w, tiling.Fit() if test or fit.inline else fit)) for test, h, w in needed]
+        plain = tiling.Fit(flat=fit.flat)
+        choices = [
+            (test, named(h, w, fit if self.is_busy(h, w, test) and not fit.inline else plain)) for test, h, w in needed
+        ]
         _, rows, columns = needed[-1]
         inlined = {"name": named(rows, columns, fit), "columns": columns} if fit.inline else None
         return {"choices": choices, "inlined": inlined}, helpers
@@ -161,6 +183,7 @@ class _Planner(Product):
         ahead, streams = prefetching.for_later_tiles(self), self.streams()
         fit = self.fit(ahead, streams, lanes > 1 and self.is_shallow())
         tiles, helpers = self.tiles(fit)
+        walk = self.walk(fit.turn or 1)
         values = {
             **operands,
             **tiles,
@@ -168,7 +191,6 @@ class _Planner(Product):
             "tile": self.tile,
             "blocking": blocking,
             "passes": self.passes,
-            "sums_stride": self.sums_stride,
             "matrix": digits["matrix"],
             "first_row": size.index([(digits["line"], self.height), (digits["row_block"], blocking.rows)]),
             "end_row": size.index([(digits["line"], self.height)], self.height),
@@ -177,10 +199,11 @@ class _Planner(Product):
             "rows": size(self.rows),
             "columns": size(self.columns),
             "whole_panels": self.columns % self.tile.columns == 0,
-            "walk": self.walk(),
+            "walk": walk,
             "copied": self.copies_panels,
             "ahead": [{**each._asdict(), "step": size(each.step)} for each in ahead],
             "next_pass": {"panel": self.panel("edge"), "halves": prefetching.tiles_per_column(self)},
+            "next_panel": self.next_panel(walk) if any(each.what == "panel" for each in ahead) else "",
             "streams": streams,
             "paced": fit.paced,
             "panel_lines": prefetching.panel_lines(self),

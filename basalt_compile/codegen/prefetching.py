@@ -35,7 +35,7 @@ def _is_near(site: Site, node: Node) -> bool:
 
 
 def for_later_tiles(product: Product) -> list[Ahead]:
-    """Stored weights, unless there is far more of the left operand. Streamed tiles fetch the next pass instead."""
+    """Packed panels, unless there is far more of the left operand. Streamed tiles fetch the next pass instead."""
     if product.passes.streamed:
         return []
     step = product.steps[0] * product.itemsize
@@ -43,7 +43,8 @@ def for_later_tiles(product: Product) -> list[Ahead]:
         return [Ahead("columns", step)]
     far = product.left.layout.is_contiguous and not _is_near(product.site, product.left.source)
     rows, many = Ahead("rows", product.tile.rows * product.itemsize if far else 0), 2 * sizes.estimate(product.columns)
-    if product.right.source.op.family is not Family.LEAF or not product.packed or smallest(product.rows) >= many:
+    near = product.right.source.op.family is not Family.LEAF and _is_near(product.site, product.right.source)
+    if near or not product.packed or smallest(product.rows) >= many:
         return [rows]
     tiles = product.blocking.rows // product.tile.rows // panel_lines(product)  # for each line in a row of the panel
     step = CACHE_LINE // (1 if tiles < 2 else 2 if tiles < 4 else 4)

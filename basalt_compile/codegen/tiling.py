@@ -20,6 +20,8 @@ from basalt_compile.targets import Target, Tile
 LONGEST_PASS = 1024  # steps; it also bounds how many terms are added one after another
 FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their passes are shorter
 TURN = 4  # steps in an unrolled tile's loop
+LONG_TURN = 8  # the same, if that leaves none over and the tile is small
+SMALL_TILE = 12  # vectors
 _VECTOR_FORMS = {
     "zero": "vec_splat(0)",
     "splat": "vec_splat(%s)",
@@ -69,7 +71,7 @@ def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -
     if streamed:
         block = sizes.minimum(block, sizes.maximum(STREAMED_PASS, length // STREAMED_PASSES))
     if isinstance(length, int) and isinstance(block, int):  # passes of one length, and of whole turns
-        block = min(round_up(-(-length // -(-length // block)), 1 if nested else TURN), length)
+        block = min(round_up(-(-length // -(-length // block)), 1 if nested else LONG_TURN), length)
     return Passes(axes, blocked, block, streamed)
 
 
@@ -132,7 +134,7 @@ class Fit:
     """How a tile is fitted to the kernels that call it. A distance of 0 is left to run time.
 
     Every instruction between the multiply-adds costs time, most of all where two threads share a core. But each fit
-    is one more function to compile, so only a large product's busiest tile has one.
+    is one more function to compile, so only a large product's busy tiles have one.
     """
 
     left_step: int = 0
@@ -141,18 +143,28 @@ class Fit:
     ahead_every: int = 1  # steps between prefetches for later tiles; 0 for none
     ahead_bytes: int = 0  # the distance between those
     paced: int = 0  # cache lines that it fetches for its own finish in each turn of its loop
-    unrolled: bool = False
+    turn: int = 0  # the steps in one turn of its loop, if that is unrolled
+    even: bool = False  # every run is a whole number of turns
+    flat: bool = False  # a pass is one run
     inline: bool = False
 
     @property
     def suffix(self) -> str:
         """What tells it from other fits, in a function's name."""
-        letters = zip("lrsabp", astuple(self), strict=False)
+        letters = zip("lrsabpu", astuple(self), strict=False)
         words = "".join(f"{letter}{number}" for letter, number in letters if number).replace("-", "m")
-        return "" if self == Fit() else f"_{words}{'u' * self.unrolled}{'_inline' * self.inline}"
+        return "" if self == Fit() else f"_{words}{'e' * self.even}{'f' * self.flat}{'_inline' * self.inline}"
 
 
-def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, fit: Fit, broad: bool = False) -> Plan:
+def choose_turn(passes: Passes, tile: Tile, lanes: int) -> tuple[int, bool]:
+    """The steps in a turn of an unrolled tile's loop, and whether every run is a whole number of such turns."""
+    lengths = (passes.axes[-1],) if passes.nested else (passes.axes[-1], passes.block)
+    turns = (LONG_TURN, TURN) if tile.rows * tile.columns <= SMALL_TILE * lanes else (TURN,)
+    whole = [turn for turn in turns if all(length % turn == 0 for length in lengths)]
+    return (whole[0], True) if whole else (TURN, False)
+
+
+def tile_plan(rows: int, columns: int, stride: int, dtype: DType, lanes: int, fit: Fit, broad: bool = False) -> Plan:
     """The function for one tile; see runtime_c/basalt_tile.h."""
     vectors, kind, forms, sum_type = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS, "vec"
     if lanes == 1:
@@ -168,7 +180,7 @@ def tile_plan(rows: int, columns: int, dtype: DType, lanes: int, fit: Fit, broad
     ways = min(max(8 // (rows * vectors), 1), 4)
     values = {"rows": rows, "vectors": vectors, "columns": columns, "ways": ways, "type": kind, "forms": forms}
     values |= {"offsets": offsets, "broad": broad, "sum_type": sum_type, "fit": fit}
-    return Plan("tile", {**values, "turn": TURN if fit.unrolled else ways}, 0, 0)
+    return Plan("tile", {**values, "turn": fit.turn or ways, "stride": stride}, 0, 0)
 
 
 def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:
