@@ -27,6 +27,7 @@ class Target:
     cache_bytes: int  # what a core can keep near it: most of its L2
     block_bytes: int  # the sums that one task keeps on its stack
     streamed_block_bytes: int  # the same, where both operands come from beyond L2
+    streamed_pass: int  # steps: few, since nothing prefetches a task's first pass, and strides crowd a cache's sets
     flags: tuple[str, ...] = ()  # what a compiler needs to use the instructions
     macros: tuple[str, ...] = ()  # what it then defines
     broad_tile: Tile | None = None  # for whole panels only; it is done in strips of the C compiler's widest vectors
@@ -61,6 +62,7 @@ TARGETS = {
             cache_bytes=655360,
             block_bytes=24576,
             streamed_block_bytes=73728,
+            streamed_pass=48,
             flags=("-mavx512f", "-mfma"),
             macros=("__AVX512F__", "__FMA__"),
         ),
@@ -73,6 +75,7 @@ TARGETS = {
             cache_bytes=327680,
             block_bytes=24576,
             streamed_block_bytes=73728,
+            streamed_pass=64,
             flags=("-mavx2", "-mfma"),
             macros=("__AVX2__", "__FMA__"),
         ),
@@ -85,6 +88,7 @@ TARGETS = {
             cache_bytes=327680,
             block_bytes=24576,
             streamed_block_bytes=73728,
+            streamed_pass=64,
             macros=("__ARM_NEON", "__aarch64__"),
         ),
         # A small block, because this is the target of microcontrollers and their small stacks.
@@ -97,6 +101,7 @@ TARGETS = {
             cache_bytes=262144,
             block_bytes=1536,
             streamed_block_bytes=1536,
+            streamed_pass=48,
             broad_tile=Tile(6, 32),
         ),
     )

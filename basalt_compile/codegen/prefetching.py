@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from basalt_compile.codegen import tiling
 from basalt_compile.codegen.kernel import Site, smallest
 from basalt_compile.codegen.product import Product
 from basalt_compile.graph import sizes
@@ -22,6 +23,13 @@ class Ahead(NamedTuple):
     what: str
     step: Size
     test: str = ""
+
+
+class NextPass(NamedTuple):
+    """The cache lines that one step of both operands may touch, and the tiles that share each column of those."""
+
+    lines: int
+    shares: int
 
 
 def panel_lines(product: Product) -> int:
@@ -53,17 +61,18 @@ def for_later_tiles(product: Product) -> list[Ahead]:
     return [Ahead("panel", step, f"{product.site.size(product.rows)} < {many}"), rows]
 
 
-def tiles_per_column(product: Product) -> int:
-    """The tiles of a streamed pass fetch the next by columns of cache lines. If they are many, two share each."""
+def next_pass(product: Product) -> NextPass:
+    """How the tiles of a streamed pass share out the fetching of the next: as thinly as there are tiles for."""
     rows, columns, line = product.blocking.rows, product.blocking.columns, CACHE_LINE // product.itemsize
-    tiles, wanted = rows // product.tile.rows * (columns // product.tile.columns), -(-rows // line) - (-columns // line)
-    return 2 if tiles >= 2 * (wanted - 1) else 1
+    tiles, lines = rows // product.tile.rows * (columns // product.tile.columns), -(-rows // line) - (-columns // line)
+    turn, _ = tiling.choose_turn(product.passes, product.tile, product.lanes)
+    return NextPass(lines + 1, max(n for n in (1, 2, 4, turn) if n == 1 or n * lines <= tiles))
 
 
 def pace(product: Product, ahead: Sequence[Ahead]) -> tuple[int, int]:
     """The steps between prefetches that miss no cache line, 0 for none; and the bytes between them, 0 if unknown."""
     if product.passes.streamed:
-        return tiles_per_column(product), 0
+        return next_pass(product).shares, 0
     steps = {each.step for each in ahead}
     longest = max(step if isinstance(step, int) and step >= 0 else CACHE_LINE for step in steps)
     every = longest and max(count for count in (1, 2, 4) if count == 1 or count * longest <= CACHE_LINE)

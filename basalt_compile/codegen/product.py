@@ -9,10 +9,11 @@ from basalt_compile.codegen.kernel import Site, smallest
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.sizes import Size
-from basalt_compile.passes.contractions import STREAMED_PASS, axes_of
+from basalt_compile.passes.contractions import axes_of
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 
 REUSE_TO_COPY = 12  # tiles that read a panel
+PANELS_TO_COPY = 4  # that each of the left operand's rows meets
 
 
 class Product:
@@ -60,11 +61,25 @@ class Product:
         return self.left_depth.strides[-1], self.right_depth.strides[-1]
 
     @property
+    def _may_copy(self) -> bool:
+        short = isinstance(self.passes.block, int) and self.passes.block <= self.site.target.streamed_pass
+        return self.passes.streamed and short and self.lanes > 1 and bool(self.site.target.macros)
+
+    @property
+    def copies_strips(self) -> bool:
+        """Whether each pass copies the left operand, so that a tile's steps are neighbours and not a row apart."""
+        block, tile = self.blocking, self.tile
+        # A taller block's copy would take too much of the stack.
+        tall = 2 * block.rows * self.site.target.streamed_pass * self.itemsize > self.site.target.streamed_block_bytes
+        return self._may_copy and self.spacing == 1 and block.columns >= PANELS_TO_COPY * tile.columns and not tall
+
+    @property
     def copies_panels(self) -> bool:
-        """Whether each pass copies its panels, since their rows are so far apart that they would not stay in L1."""
-        far = not self.packed and self.lanes > 1 and sizes.estimate(self.steps[1]) >= tiling.FAR_STRIDE
-        short = isinstance(self.passes.block, int) and self.passes.block <= STREAMED_PASS
-        return self.passes.streamed and far and short and self.blocking.rows >= REUSE_TO_COPY * self.tile.rows
+        """Whether each pass copies its panels: their rows would not stay in L1, being far apart or beside strips."""
+        far = (
+            sizes.estimate(self.steps[1]) >= tiling.FAR_STRIDE and self.blocking.rows >= REUSE_TO_COPY * self.tile.rows
+        )
+        return self._may_copy and not self.packed and (far or self.copies_strips)
 
     @property
     def spacing(self) -> int:

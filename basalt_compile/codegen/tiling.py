@@ -13,7 +13,7 @@ from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
-from basalt_compile.passes.contractions import STREAMED_PASS, STREAMED_PASSES, is_streamed
+from basalt_compile.passes.contractions import STREAMED_PASSES, is_streamed
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.targets import Target, Tile
 
@@ -69,7 +69,7 @@ def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -
     length = axes[blocked]
     block: Size = limit // sizes.estimate(axes[-1]) if nested else limit
     if streamed:
-        block = sizes.minimum(block, sizes.maximum(STREAMED_PASS, length // STREAMED_PASSES))
+        block = sizes.minimum(block, sizes.maximum(target.streamed_pass, length // STREAMED_PASSES))
     if isinstance(length, int) and isinstance(block, int):  # passes of one length, and of whole turns
         block = min(round_up(-(-length // -(-length // block)), 1 if nested else LONG_TURN), length)
     return Passes(axes, blocked, block, streamed)

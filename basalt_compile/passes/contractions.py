@@ -20,7 +20,6 @@ LONG_DEPTH = 2048
 SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1 whatever its strides
 REUSE_TO_PACK = 2.5  # rows for each column of a panel: with fewer, a copy costs more than reading in place
 STREAMED_DEPTH = 512  # steps: operands so deep come from beyond L2
-STREAMED_PASS = 48  # steps: few, since nothing prefetches a task's first pass, and strides crowd a cache's sets
 STREAMED_PASSES = 512  # adding up more would cost precision, so the passes grow instead
 
 
@@ -98,7 +97,7 @@ def tile_contractions(computation: Computation, options: Options) -> Computation
         small = length * sizes.estimate(width) * b.dtype.itemsize <= SMALL_OPERAND_BYTES
         one_panel = sizes.estimate(width) <= tile.columns
         # Short passes read a streamed operand well where it lies, or copy it bit by bit.
-        short = isinstance(sizes.product(depth), int) and length <= STREAMED_PASS * STREAMED_PASSES
+        short = isinstance(sizes.product(depth), int) and length <= options.target.streamed_pass * STREAMED_PASSES
         left_depth = accesses[a].layout.select(range(len(batch + rows), a.rank))
         streamed = short and vectors and options.target.macros and is_streamed(left_depth)
         seldom = height < REUSE_TO_PACK * tile.columns
