@@ -160,8 +160,10 @@ enum { NOT_LESS = 5, ORDERED = 7 };
 INLINE vec vec_maximum(vec a, vec b) { UNLESS_NAN(a, "vmaxps", b); }
 INLINE vec vec_minimum(vec a, vec b) { UNLESS_NAN(a, "vminps", b); }
 #else
-INLINE vec vec_maximum(vec a, vec b) { return vec_select(vec_not_equal(a, a), a, vec_at_least(b, a)); }
-INLINE vec vec_minimum(vec a, vec b) { return vec_select(vec_not_equal(a, a), a, vec_at_most(b, a)); }
+/* A lane of all ones is a NaN. */
+INLINE vec unless_nan(vec a, vec x) { return vec_from_bits(ivec_or(vec_not_equal(a, a), bits_of(x))); }
+INLINE vec vec_maximum(vec a, vec b) { return unless_nan(a, vec_at_least(b, a)); }
+INLINE vec vec_minimum(vec a, vec b) { return unless_nan(a, vec_at_most(b, a)); }
 #endif
 
 /* Memory. These touch only the first `live` lanes' elements, and load zeros into the rest. */
@@ -229,10 +231,17 @@ INLINE void mask_scatter(uint8_t *to, isize step, int live, ivec mask)
 
 /* Across lanes. */
 
-#define ZIP_LOW(lane) ((lane) / 2 + (lane) % 2 * LANES)
-#define ZIP_HIGH(lane) (ZIP_LOW(lane) + LANES / 2)
+/* Zips stay within each four lanes, since a shuffle that leaves them costs several with AVX2. */
+#define ZIP_LOW(lane) ((lane) / 4 * 4 + (lane) % 4 / 2 + (lane) % 2 * LANES)
+#define ZIP_HIGH(lane) (ZIP_LOW(lane) + 2)
 INLINE vec vec_zip_low(vec a, vec b) { SHUFFLE(a, b, ZIP_LOW); }
 INLINE vec vec_zip_high(vec a, vec b) { SHUFFLE(a, b, ZIP_HIGH); }
+
+/* Every other four lanes of a and then of b. */
+#define EVEN_FOURS(lane) ((lane) / 4 * 8 + (lane) % 4)
+#define ODD_FOURS(lane) (EVEN_FOURS(lane) + 4)
+INLINE vec vec_even_fours(vec a, vec b) { SHUFFLE(a, b, EVEN_FOURS); }
+INLINE vec vec_odd_fours(vec a, vec b) { SHUFFLE(a, b, ODD_FOURS); }
 
 #define SWAP_1(lane) ((lane) ^ 1)
 #define SWAP_2(lane) ((lane) ^ 2)
@@ -263,17 +272,20 @@ typedef struct { double lanes[LANES]; } wide_vec;
 INLINE void wide_add(wide_vec *total, vec x) { EACH_LANE total->lanes[lane] += (double)LANE(x); }
 INLINE vec wide_total(const wide_vec *total, vec x) { LANEWISE(vec, (float)(total->lanes[lane] + (double)LANE(x))); }
 
-/* Transposes LANES × LANES floats. Each round of zips rotates the bits of an element's (row, column) by one. */
+/* Transposes LANES × LANES floats: first inside each square of 4 × 4, and then the squares. */
 HELPER NOINLINE void transpose_block(float *to, isize to_stride, const float *from, isize from_stride)
 {
     vec a[LANES], b[LANES];
 #define LOAD_ROW(row) a[row] = vec_load(from + (row) * from_stride)
-#define ZIP_ROWS(row) b[row] = ((row) % 2 ? vec_zip_high(a[(row) / 2], a[((row) + LANES) / 2]) \
-                                          : vec_zip_low(a[(row) / 2], a[((row) + LANES) / 2]))
+#define ZIPPED(row) a[(row) / 4 * 4 + (row) % 4 / 2], a[(row) / 4 * 4 + (row) % 4 / 2 + 2]
+#define ZIP_ROWS(row) b[row] = ((row) % 2 ? vec_zip_high(ZIPPED(row)) : vec_zip_low(ZIPPED(row)))
+#define DEALT(row) a[EVEN_FOURS(row) % LANES], a[ODD_FOURS(row) % LANES]
+#define DEAL_ROWS(row) b[row] = (2 * (row) < LANES ? vec_even_fours(DEALT(row)) : vec_odd_fours(DEALT(row)))
 #define KEEP_ROW(row) a[row] = b[row]
 #define STORE_ROW(row) vec_store(to + (row) * to_stride, a[row])
     ALL_LANES(LOAD_ROW);
-    for (int done = 1; done < LANES; done *= 2) ALL_LANES(ZIP_ROWS), ALL_LANES(KEEP_ROW);
+    for (int done = 1; done < 4; done *= 2) ALL_LANES(ZIP_ROWS), ALL_LANES(KEEP_ROW);
+    for (int done = 4; done < LANES; done *= 2) ALL_LANES(DEAL_ROWS), ALL_LANES(KEEP_ROW);
     ALL_LANES(STORE_ROW);
 }
 
