@@ -31,6 +31,7 @@ class Target:
     flags: tuple[str, ...] = ()  # what a compiler needs to use the instructions
     macros: tuple[str, ...] = ()  # what it then defines
     broad_tile: Tile | None = None  # for whole panels only; it is done in strips of the C compiler's widest vectors
+    narrow_tile: Tile | None = None  # for less than two of its panels: on more, it was measured to be slower
 
     def tile_for(self, columns: int) -> Tile:
         """The float32 tile that covers this many columns in the fewest cycles. The last panel may be narrower."""
@@ -40,7 +41,8 @@ class Target:
             panels = whole * _step_cycles(tile.rows, tile.columns // self.lanes)
             return (panels + (_step_cycles(tile.rows, rest) if rest else 0)) / tile.rows
 
-        return min(self.tiles, key=lambda tile: (cycles(tile), tile.columns))
+        narrow = [self.narrow_tile] if self.narrow_tile and columns < 2 * self.narrow_tile.columns else []
+        return min([*self.tiles, *narrow], key=lambda tile: (cycles(tile), tile.columns))
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
@@ -78,6 +80,7 @@ TARGETS = {
             streamed_pass=64,
             flags=("-mavx2", "-mfma"),
             macros=("__AVX2__", "__FMA__"),
+            narrow_tile=Tile(4, 24),
         ),
         Target(
             "neon",

@@ -127,8 +127,11 @@ class _Planner(Product):
         """The fit of the busy tiles."""
         left, right = (step if isinstance(step, int) else 0 for step in self.steps)
         every, apart = prefetching.pace(self, ahead)
+        turn, even = tiling.choose_turn(self.passes, self.tile, self.lanes)
         flat = not self.passes.nested
         if inline:  # it shares its registers with the kernel, and so has none to spare for each row's pointer
+            if even and tiling.is_small(self.tile, self.lanes):
+                return tiling.Fit(left, right, self.spacing, every, apart, 0, tiling.TURN, even, flat, inline=True)
             return tiling.Fit(left, right, self.spacing, min(every, 1), flat=flat, inline=True)
         large = sizes.estimate(self.node.count * self.depth) >= WORTH_FITTING
         long = sizes.estimate(self.passes.axes[-1]) >= 2 * tiling.TURN
@@ -138,9 +141,7 @@ class _Planner(Product):
         right = self.tile.columns if self.copies_panels else right
         spacing = self.spacing if isinstance(self.height, int) else 0  # or else a tile might overhang
         paced = min(prefetching.panel_lines(self), 2) if streams else 0
-        return tiling.Fit(
-            left, right, spacing, every, apart, paced, *tiling.choose_turn(self.passes, self.tile, self.lanes), flat
-        )
+        return tiling.Fit(left, right, spacing, every, apart, paced, turn, even, flat)
 
     def is_busy(self, rows: int, columns: int, test: str) -> bool:
         """Whether a tile does enough of the product to be fitted: the usual one, and the edge of few rows."""

@@ -156,10 +156,15 @@ class Fit:
         return "" if self == Fit() else f"_{words}{'e' * self.even}{'f' * self.flat}{'_inline' * self.inline}"
 
 
+def is_small(tile: Tile, lanes: int) -> bool:
+    """Whether a step has so few multiply-adds that the loop around them counts."""
+    return tile.rows * tile.columns <= SMALL_TILE * lanes
+
+
 def choose_turn(passes: Passes, tile: Tile, lanes: int) -> tuple[int, bool]:
     """The steps in a turn of an unrolled tile's loop, and whether every run is a whole number of such turns."""
     lengths = (passes.axes[-1],) if passes.nested else (passes.axes[-1], passes.block)
-    turns = (LONG_TURN, TURN) if tile.rows * tile.columns <= SMALL_TILE * lanes else (TURN,)
+    turns = (LONG_TURN, TURN) if is_small(tile, lanes) else (TURN,)
     whole = [turn for turn in turns if all(length % turn == 0 for length in lengths)]
     return (whole[0], True) if whole else (TURN, False)
 
