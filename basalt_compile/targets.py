@@ -27,7 +27,8 @@ class Target:
     cache_bytes: int  # what a core can keep near it: most of its L2
     block_bytes: int  # the sums that one task keeps on its stack
     streamed_block_bytes: int  # the same, where both operands come from beyond L2
-    streamed_pass: int  # steps: few, since nothing prefetches a task's first pass, and strides crowd a cache's sets
+    streamed_pass: int = 48  # steps: few, since nothing prefetches the first pass, and strides crowd a cache's sets
+    copied_rows: int = 0  # the most that such a pass copies to the stack; an odd number of cache lines, or none
     flags: tuple[str, ...] = ()  # what a compiler needs to use the instructions
     macros: tuple[str, ...] = ()  # what it then defines
     broad_tile: Tile | None = None  # for whole panels only; it is done in strips of the C compiler's widest vectors
@@ -64,7 +65,6 @@ TARGETS = {
             cache_bytes=655360,
             block_bytes=24576,
             streamed_block_bytes=73728,
-            streamed_pass=48,
             flags=("-mavx512f", "-mfma"),
             macros=("__AVX512F__", "__FMA__"),
         ),
@@ -76,8 +76,9 @@ TARGETS = {
             panel_bytes=16384,
             cache_bytes=327680,
             block_bytes=24576,
-            streamed_block_bytes=73728,
+            streamed_block_bytes=67584,
             streamed_pass=64,
+            copied_rows=144,
             flags=("-mavx2", "-mfma"),
             macros=("__AVX2__", "__FMA__"),
             narrow_tile=Tile(4, 24),
@@ -91,7 +92,6 @@ TARGETS = {
             cache_bytes=327680,
             block_bytes=24576,
             streamed_block_bytes=73728,
-            streamed_pass=64,
             macros=("__ARM_NEON", "__aarch64__"),
         ),
         # A small block, because this is the target of microcontrollers and their small stacks.
@@ -104,7 +104,6 @@ TARGETS = {
             cache_bytes=262144,
             block_bytes=1536,
             streamed_block_bytes=1536,
-            streamed_pass=48,
             broad_tile=Tile(6, 32),
         ),
     )

@@ -105,24 +105,6 @@ INLINE void copy_panel(float *restrict to, isize width, const float *from, isize
     }
 }
 
-/* Steps of `height` floats, cut into a strip for each `rows` of them. A strip has a vector to spare for the last store. */
-HELPER NOINLINE void copy_strips(float *restrict to, isize rows, isize strip, const float *from, isize step, isize steps, isize height)
-{
-    const isize reach = (rows + LANES - 1) / LANES * LANES;
-    for (isize k = 0; k < steps; k++) {
-        const float *const line = from + k * step;
-        float *at = to + k * rows;
-        isize r = 0;
-        UNROLLED for (; r + reach <= height; r += rows, at += strip)
-            for (isize lane = 0; lane < rows; lane += LANES) vec_store(at + lane, vec_load(line + r + lane));
-        for (; r < height; r += rows, at += strip)
-            for (isize lane = 0; lane < rows; lane += LANES) {
-                const isize first = size_min(r + lane, height);
-                vec_store(at + lane, vec_load_first(line + first, (int)size_min(height - first, LANES)));
-            }
-    }
-}
-
 /* Where tile number `turn` of a pass starts to fetch its share of a packed panel, at `step_bytes` for each step. */
 INLINE uintptr_t share_of_panel(uintptr_t panel, const struct depth *depth, size_t row_bytes, isize turn, size_t step_bytes)
 {

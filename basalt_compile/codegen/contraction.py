@@ -137,7 +137,7 @@ class _Planner(Product):
         long = sizes.estimate(self.passes.axes[-1]) >= 2 * tiling.TURN
         if not (large and long and self.lanes > 1 and self.site.target.macros):
             return tiling.Fit(flat=flat)
-        left = self.tile.rows if self.copies_strips else left
+        left = self.site.target.copied_rows if self.copies_rows else left
         right = self.tile.columns if self.copies_panels else right
         spacing = self.spacing if isinstance(self.height, int) else 0  # or else a tile might overhang
         paced = min(prefetching.panel_lines(self), 2) if streams else 0
@@ -203,7 +203,7 @@ class _Planner(Product):
             "whole_panels": self.columns % self.tile.columns == 0,
             "walk": walk,
             "copied": self.copies_panels,
-            "strip": self.passes.block * self.tile.rows + CACHE_LINE // self.itemsize if self.copies_strips else 0,
+            "copied_rows": self.site.target.copied_rows if self.copies_rows else 0,
             "ahead": [{**each._asdict(), "step": size(each.step)} for each in ahead],
             "next_pass": {"panel": self.panel("edge"), **prefetching.next_pass(self)._asdict()},
             "next_panel": self.next_panel(walk) if any(each.what == "panel" for each in ahead) else "",

@@ -63,23 +63,20 @@ class Product:
     @property
     def _may_copy(self) -> bool:
         short = isinstance(self.passes.block, int) and self.passes.block <= self.site.target.streamed_pass
-        return self.passes.streamed and short and self.lanes > 1 and bool(self.site.target.macros)
+        return self.passes.streamed and short and self.lanes > 1
 
     @property
-    def copies_strips(self) -> bool:
-        """Whether each pass copies the left operand, so that a tile's steps are neighbours and not a row apart."""
-        block, tile = self.blocking, self.tile
-        # A taller block's copy would take too much of the stack.
-        tall = 2 * block.rows * self.site.target.streamed_pass * self.itemsize > self.site.target.streamed_block_bytes
-        return self._may_copy and self.spacing == 1 and block.columns >= PANELS_TO_COPY * tile.columns and not tall
+    def copies_rows(self) -> bool:
+        """Whether each pass copies the left operand, whose steps may be so far apart that they crowd out each other."""
+        reused = self.blocking.columns >= PANELS_TO_COPY * self.tile.columns
+        return self._may_copy and reused and self.spacing == 1 and self.blocking.rows <= self.site.target.copied_rows
 
     @property
     def copies_panels(self) -> bool:
-        """Whether each pass copies its panels: their rows would not stay in L1, being far apart or beside strips."""
-        far = (
-            sizes.estimate(self.steps[1]) >= tiling.FAR_STRIDE and self.blocking.rows >= REUSE_TO_COPY * self.tile.rows
-        )
-        return self._may_copy and not self.packed and (far or self.copies_strips)
+        """Whether each pass copies its panels, whose rows would not stay in L1 if far apart, or beside that copy."""
+        far = sizes.estimate(self.steps[1]) >= tiling.FAR_STRIDE
+        reused = self.blocking.rows >= REUSE_TO_COPY * self.tile.rows
+        return self._may_copy and not self.packed and ((far and reused) or self.copies_rows)
 
     @property
     def spacing(self) -> int:
