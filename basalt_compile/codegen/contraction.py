@@ -139,9 +139,8 @@ class _Planner(Product):
             return tiling.Fit(flat=flat)
         left = self.site.target.copied_rows if self.copies_rows else left
         right = self.tile.columns if self.copies_panels else right
-        spacing = self.spacing if isinstance(self.height, int) else 0  # or else a tile might overhang
         paced = min(prefetching.panel_lines(self), 2) if streams else 0
-        return tiling.Fit(left, right, spacing, every, apart, paced, turn, even, flat)
+        return tiling.Fit(left, right, self.spacing, every, apart, paced, turn, even, flat)
 
     def is_busy(self, rows: int, columns: int, test: str) -> bool:
         """Whether a tile does enough of the product to be fitted: the usual one, and the edge of few rows."""

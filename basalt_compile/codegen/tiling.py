@@ -193,9 +193,9 @@ def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tupl
     widths = {tile.columns}
     if isinstance(rows, int):
         heights = {min(rows, tile.rows), rows % tile.rows} - {0}
-    else:  # each height costs compile time, so these are a few of those that can be left over
+    else:  # each height costs compile time, so these are a few; but the tallest, which is fitted, never overhangs
         unit = math.gcd(tile.rows, *(factor for _, factor in rows.terms))
-        heights = {round_up(height, unit) for height in (1, 2, 4, tile.rows)}
+        heights = {round_up(height, unit) for height in (1, 2, 4, tile.rows - unit, tile.rows)} - {0}
     if isinstance(columns, int):
         widths = {round_up(width, lanes) for width in (min(columns, tile.columns), columns % tile.columns) if width}
     choices = []
