@@ -13,6 +13,7 @@ from basalt_compile.passes.contractions import axes_of
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 
 REUSE_TO_COPY = 12  # tiles that read a panel
+CROWDED_STRIDE = 512  # bytes: multiples of it fall into an eighth of L1's sets, or fewer
 PANELS_TO_COPY = 4  # that each of the left operand's rows meets
 
 
@@ -67,9 +68,11 @@ class Product:
 
     @property
     def copies_rows(self) -> bool:
-        """Whether each pass copies the left operand, whose steps may be so far apart that they crowd out each other."""
+        """Whether each pass copies the left operand, whose steps would crowd each other out of L1."""
+        crowded = self.steps[0] * self.itemsize % CROWDED_STRIDE == 0
         reused = self.blocking.columns >= PANELS_TO_COPY * self.tile.columns
-        return self._may_copy and reused and self.spacing == 1 and self.blocking.rows <= self.site.target.copied_rows
+        fits = self.spacing == 1 and self.blocking.rows <= self.site.target.copied_rows
+        return self._may_copy and crowded and reused and fits
 
     @property
     def copies_panels(self) -> bool:
