@@ -94,6 +94,18 @@ def test_chains(sanitizer, target, tmp_path, monkeypatch):
     assert_runs_clean(function, arrays, sanitizer, tmp_path, calls=6)
 
 
+@pytest.mark.parametrize("rows", [5, 7, 143])
+def test_fitted_tiles_read_no_row_past_the_last(rows, tmp_path, monkeypatch, rng):
+    monkeypatch.setenv("CC", needs_program("gcc"))
+    x, y = bc.input("x", ("n", 600)), bc.input("y", (515, 512))
+    products = [x @ bc.parameter(rng.standard_normal((600, columns))) for columns in (20, 128)]
+    with program.using(target=TARGETS["avx2"]):
+        function = bc.compile([x, y], [*products, y[:, 7:].T @ y])
+    assert "left_copy" in function.source and "s600" in function.source
+    arrays = [rng.standard_normal(shape, "f") for shape in ((rows, 600), (515, 512))]
+    assert_runs_clean(function, arrays, MEMORY, tmp_path, calls=2)
+
+
 @pytest.mark.parametrize("sanitizer", [MEMORY, "thread"])
 @pytest.mark.parametrize("training", [True, False])
 def test_a_network(training, sanitizer, tmp_path, monkeypatch, rng):
