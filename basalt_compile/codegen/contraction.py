@@ -1,26 +1,21 @@
 """Contraction kernels: a task adds up one block of the product, tile by tile, and finishes each tile while it is in L1.
 
 The left operand is read in place, through a pointer to each row, so neither a transpose nor a convolution's windows
-are ever stored. Tiles are functions that kernels share, which keeps the C short and quick to compile.
+are ever stored whole. Tiles are functions that kernels share, which keeps the C short and quick to compile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from basalt_compile.codegen import prefetching, spelling, tiling
+from basalt_compile.codegen import fitting, prefetching, spelling
 from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site
-from basalt_compile.codegen.prefetching import CACHE_LINE, Ahead
+from basalt_compile.codegen.prefetching import CACHE_LINE
 from basalt_compile.codegen.product import Product
 from basalt_compile.codegen.statements import Block, NoVectorFormError, Statement, Sweep, step_work, sweeps
 from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.sizes import Size
-
-SHALLOW = 64  # steps of depth
-WORTH_FITTING = 1 << 21  # multiply-adds
-BUSY_EDGE = 32  # a tile that takes one row in so many
 
 
 class _Planner(Product):
@@ -75,9 +70,8 @@ class _Planner(Product):
         if self.passes.single:
             return beside
         start, passed = walk["fields"]["right_start"], f"depth.runs * depth.length * {width}"
-        return (
-            f"c + {width} < width ? {start} + {beside} : last ? {beside} : {start} + {passed} - c / {width} * {beside}"
-        )
+        next_pass = f"{start} + {passed} - c / {width} * {beside}"
+        return f"c + {width} < width ? {start} + {beside} : last ? {beside} : {next_pass}"
 
     def at(self, layout: Layout) -> tuple[str, Size]:
         """A walk's index at `row` and `column`, and its stride along a row."""
@@ -115,59 +109,6 @@ class _Planner(Product):
             bodies.append((sweep, block.take()))
         return bodies
 
-    def is_shallow(self) -> bool:
-        """Whether storing a tile's sums costs enough, against adding them up, to pay for a tile of the kernel's own."""
-        if not (self.passes.single and isinstance(self.columns, int) and self.site.target.macros):
-            return False
-        whole = self.columns >= self.tile.columns or self.columns % self.lanes == 0
-        many = sizes.estimate(self.rows) >= 16 * self.tile.rows
-        return whole and many and sizes.estimate(self.depth) <= SHALLOW and step_work(self.site.group, self.lanes) < 16
-
-    def fit(self, ahead: Sequence[Ahead], streams: Sequence[str], inline: bool) -> tiling.Fit:
-        """The fit of the busy tiles."""
-        left, right = (step if isinstance(step, int) else 0 for step in self.steps)
-        every, apart = prefetching.pace(self, ahead)
-        turn, even = tiling.choose_turn(self.passes, self.tile, self.lanes)
-        flat = not self.passes.nested
-        if inline:  # it shares its registers with the kernel, and so has none to spare for each row's pointer
-            if even and tiling.is_small(self.tile, self.lanes):
-                return tiling.Fit(left, right, self.spacing, every, apart, 0, tiling.TURN, even, flat, inline=True)
-            return tiling.Fit(left, right, self.spacing, min(every, 1), flat=flat, inline=True)
-        large = sizes.estimate(self.node.count * self.depth) >= WORTH_FITTING
-        long = sizes.estimate(self.passes.axes[-1]) >= 2 * tiling.TURN
-        if not (large and long and self.lanes > 1 and self.site.target.macros):
-            return tiling.Fit(flat=flat)
-        left = self.site.target.copied_rows if self.copies_rows else left
-        right = self.tile.columns if self.copies_panels else right
-        paced = min(prefetching.panel_lines(self), 2) if streams else 0
-        return tiling.Fit(left, right, self.spacing, every, apart, paced, turn, even, flat)
-
-    def is_busy(self, rows: int, columns: int, test: str) -> bool:
-        """Whether a tile does enough of the product to be fitted: the usual one, and the edge of few rows."""
-        few = isinstance(self.height, int) and self.height <= BUSY_EDGE * rows
-        return not test or (few and columns == self.tile.columns and 2 * rows > self.tile.rows)
-
-    def tiles(self, fit: tiling.Fit) -> tuple[dict[str, Any], dict[str, Plan]]:
-        """Which tile to call when, and their functions."""
-        kind, helpers = "" if self.lanes > 1 else f"_{self.node.dtype.name}", {}
-
-        def named(rows: int, columns: int, fit: tiling.Fit) -> str:
-            part = f"of{self.tile.columns}" * (columns < self.tile.columns)
-            name, broad = f"tile_{rows}x{columns}{part}{kind}{fit.suffix}", self.tile == self.site.target.broad_tile
-            helpers[name] = tiling.tile_plan(
-                rows, columns, self.tile.columns, self.node.dtype, self.lanes, fit, broad and rows > 1
-            )
-            return name
-
-        needed = tiling.tiles_needed(self.tile, self.height, self.columns, self.lanes)
-        plain = tiling.Fit(flat=fit.flat)
-        choices = [
-            (test, named(h, w, fit if self.is_busy(h, w, test) and not fit.inline else plain)) for test, h, w in needed
-        ]
-        _, rows, columns = needed[-1]
-        inlined = {"name": named(rows, columns, fit), "columns": columns} if fit.inline else None
-        return {"choices": choices, "inlined": inlined}, helpers
-
     def plan(self) -> Plan:
         node, blocking, size = self.node, self.blocking, self.size
         operands = {"left": self.row(), "right": self.panel("left_edge")}
@@ -182,8 +123,8 @@ class _Planner(Product):
         except NoVectorFormError:
             finish = self.finish(lanes := 1)
         ahead, streams = prefetching.for_later_tiles(self), self.streams()
-        fit = self.fit(ahead, streams, lanes > 1 and self.is_shallow())
-        tiles, helpers = self.tiles(fit)
+        fit = fitting.choose_fit(self, ahead, bool(streams), lanes > 1 and fitting.is_shallow(self))
+        tiles, helpers = fitting.choose_tiles(self, fit)
         walk = self.walk(fit.turn or 1)
         values = {
             **operands,

@@ -1,15 +1,11 @@
-"""How a product is cut up: into blocks for tasks, passes over its depth, and tiles for registers."""
+"""How a product is cut up: into blocks for tasks, passes over its depth, and turns of a tile's loop."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
-from basalt_compile.codegen import spelling
-from basalt_compile.codegen.kernel import TASK_WORK, Plan
+from basalt_compile.codegen.kernel import TASK_WORK
 from basalt_compile.graph import sizes
-from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
@@ -22,15 +18,6 @@ FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's set
 TURN = 4  # steps in an unrolled tile's loop
 LONG_TURN = 8  # the same, if that leaves none over and the tile is small
 SMALL_TILE = 12  # vectors
-_VECTOR_FORMS = {
-    "zero": "vec_splat(0)",
-    "splat": "vec_splat(%s)",
-    "load": "vec_load(&%s)",
-    "store": "vec_store(&%s, %s)",
-    "add": "vec_add(%s, %s)",
-    "fma": "tile_fma(%s, %s, %s)",
-}
-_BROAD_FORMS = {name: form.replace("vec_", "broad_").replace("tile_", "broad_") for name, form in _VECTOR_FORMS.items()}
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -129,33 +116,6 @@ def streamed_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[
             down += 1
 
 
-@dataclass(frozen=True)
-class Fit:
-    """How a tile is fitted to the kernels that call it. A distance of 0 is left to run time.
-
-    Every instruction between the multiply-adds costs time, most of all where two threads share a core. But each fit
-    is one more function to compile, so only a large product's busy tiles have one.
-    """
-
-    left_step: int = 0
-    right_step: int = 0
-    spacing: int = 0  # of the left operand's rows
-    ahead_every: int = 1  # steps between prefetches for later tiles; 0 for none
-    ahead_bytes: int = 0  # the distance between those
-    paced: int = 0  # cache lines that it fetches for its own finish in each turn of its loop
-    turn: int = 0  # the steps in one turn of its loop, if that is unrolled
-    even: bool = False  # every run is a whole number of turns
-    flat: bool = False  # a pass is one run
-    inline: bool = False
-
-    @property
-    def suffix(self) -> str:
-        """What tells it from other fits, in a function's name."""
-        letters = zip("lrsabpu", astuple(self), strict=False)
-        words = "".join(f"{letter}{number}" for letter, number in letters if number).replace("-", "m")
-        return "" if self == Fit() else f"_{words}{'e' * self.even}{'f' * self.flat}{'_inline' * self.inline}"
-
-
 def is_small(tile: Tile, lanes: int) -> bool:
     """Whether a step has so few multiply-adds that the loop around them counts."""
     return tile.rows * tile.columns <= SMALL_TILE * lanes
@@ -167,39 +127,3 @@ def choose_turn(passes: Passes, tile: Tile, lanes: int) -> tuple[int, bool]:
     turns = (LONG_TURN, TURN) if is_small(tile, lanes) else (TURN,)
     whole = [turn for turn in turns if all(length % turn == 0 for length in lengths)]
     return (whole[0], True) if whole else (TURN, False)
-
-
-def tile_plan(rows: int, columns: int, stride: int, dtype: DType, lanes: int, fit: Fit, broad: bool = False) -> Plan:
-    """The function for one tile; see runtime_c/basalt_tile.h."""
-    vectors, kind, forms, sum_type = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS, "vec"
-    if lanes == 1:
-        sum_type = spelling.c_type(spelling.accumulating(dtype))
-        forms = {"zero": "0", "splat": f"({sum_type})%s", "load": f"({sum_type})%s", "store": f"%s = ({kind})%s"}
-        forms |= {"add": "%s + %s", "fma": "%s * %s + %s"}
-    elif vectors == 1:  # the compiler then folds each broadcast into its one multiply-add
-        forms = forms | {"fma": "vec_fma(%s, %s, %s)"}
-    offsets: list[int | str] = [vector * lanes for vector in range(vectors)]
-    if broad:
-        vectors, offsets, forms, sum_type = 2, [0, "BROAD_LANES"], _BROAD_FORMS, "broad_vec"
-    # A small tile takes several steps at once, into sums of their own, since each FMA waits for the last on its sum.
-    ways = min(max(8 // (rows * vectors), 1), 4)
-    values = {"rows": rows, "vectors": vectors, "columns": columns, "ways": ways, "type": kind, "forms": forms}
-    values |= {"offsets": offsets, "broad": broad, "sum_type": sum_type, "fit": fit}
-    return Plan("tile", {**values, "turn": fit.turn or ways, "stride": stride}, 0, 0)
-
-
-def tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tuple[str, int, int]]:
-    """The rows and columns of each tile that a product needs, after the condition for its use, first choice first."""
-    widths = {tile.columns}
-    if isinstance(rows, int):
-        heights = {min(rows, tile.rows), rows % tile.rows} - {0}
-    else:  # each height costs compile time, so these are a few; but the tallest, which is fitted, never overhangs
-        unit = math.gcd(tile.rows, *(factor for _, factor in rows.terms))
-        heights = {round_up(height, unit) for height in (1, 2, 4, tile.rows - unit, tile.rows)} - {0}
-    if isinstance(columns, int):
-        widths = {round_up(width, lanes) for width in (min(columns, tile.columns), columns % tile.columns) if width}
-    choices = []
-    for width, height in itertools.product(sorted(widths), sorted(heights)):
-        tests = {f"width - c <= {width}": width < max(widths), f"height - r <= {height}": height < max(heights)}
-        choices.append((" && ".join(test for test, needed in tests.items() if needed), height, width))
-    return choices
