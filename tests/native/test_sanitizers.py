@@ -101,7 +101,8 @@ def test_fitted_tiles_read_no_row_past_the_last(rows, tmp_path, monkeypatch, rng
     products = [x @ bc.parameter(rng.standard_normal((600, columns))) for columns in (20, 128)]
     with program.using(target=TARGETS["avx2"]):
         function = bc.compile([x, y], [*products, y[:, 7:].T @ y])
-    assert "left_copy" in function.source and "s600" in function.source
+    assert "left_copy" in function.source
+    assert "r16s600" in function.source, "no tile is fitted to the spacing of the rows"
     arrays = [rng.standard_normal(shape, "f") for shape in ((rows, 600), (515, 512))]
     assert_runs_clean(function, arrays, MEMORY, tmp_path, calls=2)
 
