@@ -15,6 +15,7 @@ from benchmarks import frameworks
 TURN_SECONDS = 0.025
 ROUNDS = 30  # many short turns, since a shared host's speed changes from one second to the next
 SLOW, SLOW_EVERY = 0.1, 6  # what takes so many seconds for a call has only every sixth turn
+QUIT, QUIT_SECONDS = "quit", 10
 ANSWER_TOLERANCE = 1e-3  # of the answers' range; for training, the answers are the first four losses
 
 
@@ -45,12 +46,22 @@ def medians(turns):
 def _serve(connection, framework, threads, folder):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # the only way to tell JAX
     function = batches = None
-    while True:
-        if workload := connection.recv():
+    for workload in iter(connection.recv, QUIT):
+        if workload:
             function, batches = frameworks.prepare(framework, workload, threads, folder), workload.batches()
             connection.send(np.stack([np.array(function(*batch)) for batch in batches]))
         else:
             connection.send(take_turn(function, batches))
+
+
+def _dismiss(process, connection):
+    """Let a process clean up after itself, if it still can."""
+    if process.is_alive():
+        os.kill(process.pid, signal.SIGCONT)
+        with contextlib.suppress(ConnectionError):
+            connection.send(QUIT)
+        process.join(QUIT_SECONDS)
+        process.kill()
 
 
 class Contest(contextlib.ExitStack):
@@ -67,7 +78,7 @@ class Contest(contextlib.ExitStack):
             process = spawn.Process(target=_serve, args=(theirs, framework, self.threads, self.folder))
             process.start()
             theirs.close()
-            self.callback(process.kill)
+            self.callback(_dismiss, process, ours)
             self.processes[framework] = process, ours
         process, connection = self.processes[framework]
         os.kill(process.pid, signal.SIGCONT)
