@@ -12,12 +12,14 @@
 #define HELPER static __attribute__((unused))
 #define NOINLINE __attribute__((noinline))
 #define ALIGNED __attribute__((aligned(64)))
+#define UNROLLED _Pragma("GCC unroll 8")
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #else
 #define INLINE static inline
 #define HELPER static
 #define NOINLINE
 #define ALIGNED
+#define UNROLLED
 #define PREFETCH(address) ((void)(address))
 #endif
 

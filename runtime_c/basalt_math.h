@@ -148,24 +148,6 @@ INLINE vec vec_normal_cdf(vec x)
     return vec_select(vec_below(x, 0), tail, vec_subtract(vec_splat(1), tail));
 }
 
-/* x * cdf(x) = relu(x) - |x| * tail(|x|). The bound on |x| keeps inf * 0 out. */
-INLINE vec vec_gelu(vec x)
-{
-    const vec size = vec_abs(x);
-    return vec_fma(vec_negate(vec_at_most(size, vec_splat(6))), normal_tail(size), vec_relu(x));
-}
-
-/* At -t the slope is tail(t) * (a polynomial), and at t it is 1 less that. Beside vec_gelu, the tail is computed once. */
-INLINE vec vec_gelu_slope(vec x)
-{
-    const vec size = vec_abs(x), t = vec_at_most(size, vec_splat(6));
-    vec p = horner(horner(vec_splat(-9.924257e-06f), t, 0.00012693359f), t, -0.00050288544f);
-    p = horner(horner(horner(p, t, -0.0010370155f), t, 0.020187918f), t, -0.10948822f);
-    p = horner(horner(horner(p, t, -0.6365206f), t, -0.79789084f), t, 1);
-    const vec below = vec_multiply(normal_tail(size), p);
-    return vec_select(vec_below(x, 0), below, vec_subtract(vec_splat(1), below));
-}
-
 /* The vector form of hash_uniform in basalt_scalar.h. */
 INLINE ivec ivec_scramble(ivec x)
 {

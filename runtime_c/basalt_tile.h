@@ -12,12 +12,10 @@
 #if defined(__GNUC__)
 #define ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable()) /* an index that is not negative divides faster */
 #define LIKELY(test) __builtin_expect(test, 1)
-#define UNROLLED _Pragma("GCC unroll 8")
 #define FETCH_SOON(address) __builtin_prefetch((const void *)(address), 1, 3)
 #else
 #define ASSUME(fact) ((void)(fact))
 #define LIKELY(test) (test)
-#define UNROLLED
 #define FETCH_SOON(address) ((void)(address))
 #endif
 
