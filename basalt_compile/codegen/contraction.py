@@ -143,7 +143,7 @@ class _Planner(Product):
             "whole_panels": self.columns % self.tile.columns == 0,
             "walk": walk,
             "copied": self.copies_panels,
-            "copied_rows": self.site.target.copied_rows if self.copies_rows else 0,
+            "left_stride": self.site.target.copied_rows if self.copies_rows else 0,
             "ahead": [{**each._asdict(), "step": size(each.step)} for each in ahead],
             "next_pass": {"panel": self.panel("edge"), **prefetching.next_pass(self)._asdict()},
             "next_panel": self.next_panel(walk) if any(each.what == "panel" for each in ahead) else "",
