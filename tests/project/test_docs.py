@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT, needs_module, run_python
+from tests.support import ROOT, needs_module, needs_program, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -15,6 +15,8 @@ def code_of(page):
 def test_the_code_of_a_page_runs(page, tmp_path):
     for module in set(re.findall(r"^(?:import|from) (\w+)", code_of(page), re.M)):
         needs_module(module)
+        if module == "mpi4py":  # which installs without an MPI library
+            needs_program("mpirun")
     (tmp_path / "page.py").write_text(code_of(page) + "\nprint('reached the end')", encoding="utf-8")
     assert run_python("page.py", cwd=tmp_path).endswith("reached the end\n")
 
