@@ -144,6 +144,7 @@ class _Planner(Product):
             "walk": walk,
             "copied": self.copies_panels,
             "left_stride": self.site.target.copied_rows if self.copies_rows else 0,
+            "skipping": {"spacing": size(self.row_stride)} if self.skips_zeros else None,
             "ahead": [{**each._asdict(), "step": size(each.step)} for each in ahead],
             "next_pass": {"panel": self.panel("edge"), **prefetching.next_pass(self)._asdict()},
             "next_panel": self.next_panel(walk) if any(each.what == "panel" for each in ahead) else "",

@@ -228,7 +228,7 @@ class Module:
         return render(
             "program.c.j2",
             target=self.target,
-            headers=amalgamate("basalt_scalar.h", "basalt_math.h", "basalt_gelu.h", "basalt_tile.h"),
+            headers=amalgamate("basalt_scalar.h", "basalt_math.h", "basalt_gelu.h", "basalt_tile.h", "basalt_zeros.h"),
             linkage="static" if whole else '__attribute__((visibility("hidden")))',
             helpers=[text for name, text in self.helpers.items() if name in called],
             declared=list(self.kernels.values()) if main and not whole else [],

@@ -8,13 +8,16 @@ from basalt_compile.codegen import tiling
 from basalt_compile.codegen.kernel import Site, smallest
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.layout import Layout
+from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.ops.transcendental import exp
 from basalt_compile.passes.contractions import axes_of
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 
 REUSE_TO_COPY = 12  # tiles that read a panel
 CROWDED_STRIDE = 512  # bytes: multiples of it fall into an eighth of L1's sets, or fewer
 PANELS_TO_COPY = 4  # that each of the left operand's rows meets
+DEPTH_TO_SKIP = 32  # steps: two stretches; see runtime_c/basalt_zeros.h
 
 
 class Product:
@@ -82,8 +85,30 @@ class Product:
         return self._may_copy and not self.packed and ((far and reused) or self.copies_rows)
 
     @property
-    def spacing(self) -> int:
+    def row_stride(self) -> Size:
         """The distance between the left operand's rows, if that is the same throughout each block; or else 0."""
         rows = self.left.layout.select(range(self.batch, self.kept)).coalesced()
         even = rows.shape and sizes.exact_quotient(rows.shape[-1], self.height) is not None
-        return rows.strides[-1] if even and isinstance(rows.strides[-1], int) else 0
+        return rows.strides[-1] if even else 0
+
+    @property
+    def spacing(self) -> int:
+        """The rows' stride if it is a known number; or else 0."""
+        return stride if isinstance(stride := self.row_stride, int) else 0
+
+    @property
+    def skips_zeros(self) -> bool:
+        """Whether tiles look for zeros at the ends of their rows, where a mask leaves them in attention's weights."""
+        plain = self.lanes > 1 and not self.passes.nested and self.row_stride != 0
+        worth = self.batch > 0 and sizes.estimate(self.depth) >= DEPTH_TO_SKIP and self.site.target.macros
+        return bool(plain and worth) and 1 in (self.steps[0], self.row_stride) and _follows_exp(self.left.source)
+
+
+def _follows_exp(node: Node) -> bool:
+    """Whether each element is computed from an exponential of its own, as in a softmax and in its gradient."""
+    waiting, seen = [node], set()
+    while waiting and (last := waiting.pop()).op is not exp:
+        if last.op.family in (Family.ELEMENTWISE, Family.VIEW) and last not in seen:
+            seen.add(last)
+            waiting += [operand for operand in last.inputs if operand.count == node.count]
+    return last.op is exp

@@ -107,6 +107,16 @@ def test_fitted_tiles_read_no_row_past_the_last(rows, tmp_path, monkeypatch, rng
     assert_runs_clean(function, arrays, MEMORY, tmp_path, calls=2)
 
 
+@pytest.mark.parametrize("length", [17, 50])
+def test_looking_for_masked_weights_reads_only_the_operands(length, tmp_path, monkeypatch, rng):
+    monkeypatch.setenv("CC", needs_program("gcc"))
+    q = bc.input("q", (2, "n", 25))
+    attended = bc.attention(q, q, q, causal=True)
+    function = bc.compile([q], [attended, bc.grad((attended * q).sum(), q)])
+    assert "without_zeros(&depth" in function.source
+    assert_runs_clean(function, [rng.standard_normal((2, length, 25), "f")], MEMORY, tmp_path, calls=2)
+
+
 @pytest.mark.parametrize("sanitizer", [MEMORY, "thread"])
 @pytest.mark.parametrize("training", [True, False])
 def test_a_network(training, sanitizer, tmp_path, monkeypatch, rng):

@@ -47,3 +47,43 @@ def test_weight_gradients_whose_rows_crowd_the_cache(target, depth, rows, column
     assert ("left_copy" in function.source) == bool(target.copied_rows)
     left, right = integers(rng, *x.shape), integers(rng, *y.shape)
     np.testing.assert_array_equal(function(left, right), left[:, -rows:].T @ right)
+
+
+def masks(length):
+    query, key = np.ogrid[:length, :length]
+    corners = (query % (length - 1) == 0) & (key % (length - 1) == 0)
+    for mask in (key <= query, key > query, abs(key - query) < 9, key < length // 3, key < 0, key >= 0, corners):
+        yield np.broadcast_to(mask, (2, length, length))
+
+
+def masked_products(target, length, width):
+    """Weights that are `x` where a mask is 0 and 0 where it is -inf, times `v`: as they lie, and transposed."""
+    mask, x = bc.input("mask", (2, length, length)), bc.input("x", (2, length, length))
+    v, weights = bc.input("v", (2, length, width)), bc.exp(mask) * x
+    with program.using(target=target):
+        function = bc.compile([mask, x, v], [weights @ v, weights.transpose(0, 2, 1) @ v])
+    assert function.source.count("without_zeros(&depth") == (2 if target.macros else 0)
+    return lambda mask, x, v: function(np.where(mask, 0, -np.inf), x, v)
+
+
+@each_target
+@pytest.mark.parametrize(("length", "width"), [(64, 32), (50, 25), (640, 80), ("n", 20)])
+def test_only_the_zeros_of_masked_weights_are_skipped(target, length, width, rng):
+    function = masked_products(target, length, width)
+    for n in (2, 15, 17, 33, 300) if length == "n" else (length,):
+        for mask in masks(n):
+            x, v = integers(rng, 2, n, n), integers(rng, 2, n, width)
+            plain, transposed = function(mask, x, v)
+            np.testing.assert_array_equal(plain, (x * mask) @ v)
+            np.testing.assert_array_equal(transposed, (x * mask).transpose(0, 2, 1) @ v)
+
+
+@each_target
+@pytest.mark.parametrize("spoiler", [np.nan, np.inf])
+@np.errstate(invalid="ignore")
+def test_a_masked_weight_times_what_is_not_finite_is_still_nan(target, spoiler, rng):
+    function, causal = masked_products(target, 50, 25), next(masks(50))
+    x, v = integers(rng, 2, 50, 50), integers(rng, 2, 50, 25)
+    v[0, 49, 24] = v[0, 0, 3] = x[1, 3, 45] = spoiler
+    for got, left in zip(function(causal, x, v), (x * causal, (x * causal).transpose(0, 2, 1)), strict=True):
+        np.testing.assert_array_equal(got, (left[..., None] * v[:, None]).sum(2))
