@@ -1,4 +1,4 @@
-"""The error bounds of the vector maths in runtime_c/, which docs/numerics.md states. BASALT_FLOAT_STEP=1 tries every float."""
+"""The error bounds of the vector maths, which docs/numerics.md states. BASALT_FLOAT_STEP=1 tries every float."""
 
 import os
 
