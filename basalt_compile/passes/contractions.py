@@ -19,6 +19,8 @@ from basalt_compile.targets import SCALAR_TILE
 LONG_DEPTH = 2048
 SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1 whatever its strides
 REUSE_TO_PACK = 2.5  # rows for each column of a panel: with fewer, a copy costs more than reading in place
+DEPTH_TO_HALVE = 4  # steps for each row: the weight must outweigh the result, which is then written twice
+HALVED_WEIGHT_BYTES = 1 << 18  # a smaller one moves between cores in less time than another kernel takes
 STREAMED_DEPTH = 512  # steps: operands so deep come from beyond L2
 STREAMED_PASSES = 512  # adding up more would cost precision, so the passes grow instead
 
@@ -56,23 +58,49 @@ def narrow_contractions(computation: Computation, options: Options) -> Computati
     return computation.rewritten(rule)
 
 
+def _in_parts(node: Node, parts: Shape) -> Node:
+    """A contraction whose depth is taken as `parts`, the first of which becomes a last axis of the batch."""
+    (a, b), (batch, rows, _, columns) = node.inputs, axes_of(node)
+    a = views.moveaxis(views.reshape(a, batch + rows + parts), len(batch + rows), len(batch))
+    return CONTRACT.make(a, views.reshape(b, batch + parts + columns), batch=len(batch) + 1, depth=len(parts) - 1)
+
+
 def split_contractions(computation: Computation, options: Options) -> Computation:
     """A long sum into few tiles, such as a small filter's gradient, becomes a batch of shorter ones and their sum."""
 
     def rule(node: Node) -> Node:
         if node.op is not CONTRACT:
             return node
-        (a, b), (batch, rows, depth, columns) = node.inputs, axes_of(node)
+        batch, rows, depth, columns = axes_of(node)
         stack, height, length, width = (sizes.estimate(sizes.product(part)) for part in (batch, rows, depth, columns))
         tile, parts = options.target.tile_for(width), with_leading_part(depth)
         tiles = stack * -(-height // tile.rows) * -(-width // tile.columns)
         if parts is None or length < LONG_DEPTH or tiles >= ENOUGH_TASKS:
             return node
-        a = views.moveaxis(views.reshape(a, batch + rows + parts), len(batch + rows), len(batch))
-        partial = CONTRACT.make(
-            a, views.reshape(b, batch + parts + columns), batch=len(batch) + 1, depth=len(parts) - 1
-        )
-        return views.reshape(SUM.make(partial, axes=(len(batch),)), node.shape)
+        return views.reshape(SUM.make(_in_parts(node, parts), axes=(len(batch),)), node.shape)
+
+    return computation.rewritten(rule)
+
+
+def halve_contractions(computation: Computation, options: Options) -> Computation:
+    """A few rows times a deep weight that is being trained become the sum of two halves of the depth.
+
+    Threads share out the weight's update by its rows. Were they to share out this product's columns, each would read
+    what the other has just written, and lines that move between cores can cost more than a small batch's arithmetic.
+    """
+    target, trained = options.target, {variable for variable, _ in computation.updates}
+
+    def rule(node: Node) -> Node:
+        if node.op is not CONTRACT or node.dtype != dtypes.FLOAT32 or node.inputs[1] not in trained:
+            return node
+        batch, rows, depth, columns = axes_of(node)
+        height, length, width = (sizes.estimate(sizes.product(part)) for part in (rows, depth, columns))
+        in_place = width % target.lanes == 0 and height < REUSE_TO_PACK * target.tile_for(width).columns
+        deep = length >= DEPTH_TO_HALVE * height and length * width * node.dtype.itemsize >= HALVED_WEIGHT_BYTES
+        if batch or len(depth) != 1 or length % 2 or not (in_place and deep):
+            return node
+        halves = _in_parts(node, (2, length // 2))
+        return views.reshape(views.slice_axis(halves, 0, 0, 1) + views.slice_axis(halves, 0, 1, 1), node.shape)
 
     return computation.rewritten(rule)
 

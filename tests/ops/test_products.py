@@ -87,3 +87,20 @@ def test_a_masked_weight_times_what_is_not_finite_is_still_nan(target, spoiler, 
     v[0, 49, 24] = v[0, 0, 3] = x[1, 3, 45] = spoiler
     for got, left in zip(function(causal, x, v), (x * causal, (x * causal).transpose(0, 2, 1)), strict=True):
         np.testing.assert_array_equal(got, (left[..., None] * v[:, None]).sum(2))
+
+
+@each_target
+@pytest.mark.parametrize(("rows", "depth", "columns"), [((5,), 1402, 48), ((2, 7), 1026, 80)])
+def test_a_deep_weight_that_is_trained_is_taken_in_halves(target, rows, depth, columns, rng):
+    start, x = integers(rng, depth, columns), bc.input("x", (*rows, depth))
+    w = bc.parameter(start)
+    y = bc.relu(x @ w + 1)
+    updates = {w: w - bc.grad(y.sum(), w)}
+    with program.using(target=target):
+        function = bc.compile([x], y, updates=updates)
+        with program.using(skipped={"halve_contractions"}):
+            assert bc.compile([x], y, updates=updates).source != function.source
+    left = integers(rng, *x.shape)
+    wanted = np.maximum(left @ start + 1, 0)
+    np.testing.assert_array_equal(function(left), wanted)
+    np.testing.assert_array_equal(w.numpy(), start - left.reshape(-1, depth).T @ (wanted > 0).reshape(-1, columns))
