@@ -97,7 +97,8 @@ def halve_contractions(computation: Computation, options: Options) -> Computatio
         height, length, width = (sizes.estimate(sizes.product(part)) for part in (rows, depth, columns))
         in_place = width % target.lanes == 0 and height < REUSE_TO_PACK * target.tile_for(width).columns
         deep = length >= DEPTH_TO_HALVE * height and length * width * node.dtype.itemsize >= HALVED_WEIGHT_BYTES
-        if batch or len(depth) != 1 or length % 2 or not (in_place and deep):
+        known = isinstance(sizes.product(rows), int)  # a named batch may be large, and then halves cost time
+        if batch or len(depth) != 1 or length % 2 or not (known and in_place and deep):
             return node
         halves = _in_parts(node, (2, length // 2))
         return views.reshape(views.slice_axis(halves, 0, 0, 1) + views.slice_axis(halves, 0, 1, 1), node.shape)

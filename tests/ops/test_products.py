@@ -104,3 +104,13 @@ def test_a_deep_weight_that_is_trained_is_taken_in_halves(target, rows, depth, c
     wanted = np.maximum(left @ start + 1, 0)
     np.testing.assert_array_equal(function(left), wanted)
     np.testing.assert_array_equal(w.numpy(), start - left.reshape(-1, depth).T @ (wanted > 0).reshape(-1, columns))
+
+
+def test_a_named_batch_is_not_taken_in_halves():
+    x, w = bc.input("x", ("n", 1024)), bc.parameter(np.ones((1024, 128), "f"))
+    y = bc.relu(x @ w)
+    updates = {w: w - bc.grad(y.sum(), w)}
+    with program.using(target=TARGETS["avx512"]):
+        function = bc.compile([x], y, updates=updates)
+        with program.using(skipped={"halve_contractions"}):
+            assert bc.compile([x], y, updates=updates).source == function.source
