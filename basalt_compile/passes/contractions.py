@@ -96,9 +96,10 @@ def halve_contractions(computation: Computation, options: Options) -> Computatio
         batch, rows, depth, columns = axes_of(node)
         height, length, width = (sizes.estimate(sizes.product(part)) for part in (rows, depth, columns))
         in_place = width % target.lanes == 0 and height < REUSE_TO_PACK * target.tile_for(width).columns
-        deep = length >= DEPTH_TO_HALVE * height and length * width * node.dtype.itemsize >= HALVED_WEIGHT_BYTES
-        known = isinstance(sizes.product(rows), int)  # a named batch may be large, and then halves cost time
-        if batch or len(depth) != 1 or length % 2 or not (known and in_place and deep):
+        # A named batch may be large, and then halves cost some time: only a larger weight is worth that risk.
+        least = HALVED_WEIGHT_BYTES if isinstance(sizes.product(rows), int) else target.cache_bytes
+        deep = length >= DEPTH_TO_HALVE * height and length * width * node.dtype.itemsize >= least
+        if batch or len(depth) != 1 or length % 2 or not (in_place and deep):
             return node
         halves = _in_parts(node, (2, length // 2))
         return views.reshape(views.slice_axis(halves, 0, 0, 1) + views.slice_axis(halves, 0, 1, 1), node.shape)

@@ -106,11 +106,12 @@ def test_a_deep_weight_that_is_trained_is_taken_in_halves(target, rows, depth, c
     np.testing.assert_array_equal(w.numpy(), start - left.reshape(-1, depth).T @ (wanted > 0).reshape(-1, columns))
 
 
-def test_a_named_batch_is_not_taken_in_halves():
-    x, w = bc.input("x", ("n", 1024)), bc.parameter(np.ones((1024, 128), "f"))
+@pytest.mark.parametrize(("columns", "halved"), [(128, False), (256, True)])
+def test_a_named_batch_is_taken_in_halves_only_for_a_weight_beyond_the_cache(columns, halved):
+    x, w = bc.input("x", ("n", 1024)), bc.parameter(np.ones((1024, columns), "f"))
     y = bc.relu(x @ w)
     updates = {w: w - bc.grad(y.sum(), w)}
     with program.using(target=TARGETS["avx512"]):
         function = bc.compile([x], y, updates=updates)
         with program.using(skipped={"halve_contractions"}):
-            assert bc.compile([x], y, updates=updates).source == function.source
+            assert (bc.compile([x], y, updates=updates).source != function.source) == halved
