@@ -14,7 +14,7 @@ from basalt_compile.passes.access import Accesses
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 from basalt_compile.passes.reductions import ENOUGH_TASKS, with_leading_part
-from basalt_compile.targets import SCALAR_TILE
+from basalt_compile.targets import SCALAR_TILE, Tile
 
 LONG_DEPTH = 2048
 SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1 whatever its strides
@@ -38,6 +38,11 @@ def is_streamed(left_depth: Layout) -> bool:
     return (
         len(walk.shape) == 1 and sizes.estimate(walk.count) >= STREAMED_DEPTH and sizes.estimate(walk.strides[0]) >= 16
     )
+
+
+def _reads_seldom(height: int, tile: Tile) -> bool:
+    """Whether so many rows read each panel too seldom to pay for packing it in every call."""
+    return height < REUSE_TO_PACK * tile.columns
 
 
 def narrow_contractions(computation: Computation, options: Options) -> Computation:
@@ -95,7 +100,7 @@ def halve_contractions(computation: Computation, options: Options) -> Computatio
             return node
         batch, rows, depth, columns = axes_of(node)
         height, length, width = (sizes.estimate(sizes.product(part)) for part in (rows, depth, columns))
-        in_place = width % target.lanes == 0 and height < REUSE_TO_PACK * target.tile_for(width).columns
+        in_place = width % target.lanes == 0 and _reads_seldom(height, target.tile_for(width))
         # A named batch may be large, and then halves cost some time: only a larger weight is worth that risk.
         least = HALVED_WEIGHT_BYTES if isinstance(sizes.product(rows), int) else target.cache_bytes
         deep = length >= DEPTH_TO_HALVE * height and length * width * node.dtype.itemsize >= least
@@ -130,7 +135,7 @@ def tile_contractions(computation: Computation, options: Options) -> Computation
         short = isinstance(sizes.product(depth), int) and length <= options.target.streamed_pass * STREAMED_PASSES
         left_depth = accesses[a].layout.select(range(len(batch + rows), a.rank))
         streamed = short and vectors and options.target.macros and is_streamed(left_depth)
-        seldom = height < REUSE_TO_PACK * tile.columns
+        seldom = _reads_seldom(height, tile)
         packed = not loadable or not (small or one_panel or ((seldom or streamed) and not frozen(b)))
         right = PACK.make(flat, width=tile.columns, **node.attrs) if packed else flat
         return TILED.make(a, right, columns=columns, tile=tile, packed=packed, **node.attrs)
