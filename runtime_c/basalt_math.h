@@ -133,13 +133,9 @@ INLINE vec normal_tail(vec size)
     const vec biased = vec_plus(q, ROUNDER + 127), n = vec_plus(biased, -(ROUNDER + 127)), r = vec_subtract(q, n);
     vec p = horner(horner(vec_splat(1.5326471e-4f), r, 1.3390806e-3f), r, 9.618506e-3f); /* 2^r, |r| <= 1/2 */
     p = horner(horner(horner(horner(p, r, 0.0555036f), r, 0.24022648f), r, 0.6931472f), r, 1);
-#if SIMD_AVX512
-    return scale_unless_less(p, n, vec_splat(6), size);
-#else
     /* 2^n is in range, so one factor will do. */
     const vec power = vec_from_bits(ivec_shift_left(bits_of(biased), 23));
     return vec_multiply(p, vec_select(vec_less(vec_splat(6), size), vec_splat(0), power));
-#endif
 }
 
 INLINE vec vec_normal_cdf(vec x)
