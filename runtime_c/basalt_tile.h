@@ -2,7 +2,7 @@
  *
  * tile_RxC(sums, rows, right, depth, fetch) adds up, for r < R and c < C, the products
  * rows[r][i] * right[j + c] at each step of the depth, and writes the total to sums[r * C + c]; tile_RxCofW
- * is the edge of a wider tile, and writes to sums[r * W + c]. It reads all R pointers and C columns.
+ * is part of something wider, and writes to sums[r * W + c]. It reads all R pointers and C columns.
  * Meanwhile it prefetches; see `struct fetch`. */
 #ifndef BASALT_TILE_H
 #define BASALT_TILE_H

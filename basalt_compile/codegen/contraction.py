@@ -12,13 +12,16 @@ from basalt_compile.codegen import fitting, prefetching, spelling
 from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site
 from basalt_compile.codegen.prefetching import CACHE_LINE
 from basalt_compile.codegen.product import Product
-from basalt_compile.codegen.statements import Block, NoVectorFormError, Statement, Sweep, step_work, sweeps
+from basalt_compile.codegen.statements import Block, NoVectorFormError, Statement, Sweep, Value, step_work, sweeps
 from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.sizes import Size
+from basalt_compile.passes.access import Access
 
 
-class _Planner(Product):
+class Planner(Product):
+    """Spells where a product's operands are, and what follows it."""
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.size = site.size
@@ -33,10 +36,17 @@ class _Planner(Product):
 
     def panel(self, edge: str) -> str:
         """Where the right operand's panel starts whose first column is `edge`."""
-        right = self.right.layout
-        panel = (f"{edge} / {self.tile.columns}", right.strides[self.batch]) if self.packed else (edge, 1)
-        terms = [*self.size.terms("matrix", right.select(range(self.batch))), panel]
-        return f"{self.site.pointer(self.right.source)} + {self.size.index(terms, right.offset)}"
+
+        def start(right: Access, panels_axis: int | None) -> str:
+            layout, width = right.layout, self.tile.columns
+            panel = (edge, 1) if panels_axis is None else (f"{edge} / {width}", layout.strides[panels_axis])
+            terms = [*self.size.terms("matrix", layout.select(range(self.batch))), panel]
+            return f"{self.site.pointer(right.source)} + {self.size.index(terms, layout.offset)}"
+
+        given = start(self.right, self.batch if self.packed else None)
+        if not self.spare:
+            return given
+        return f"({self.size(self.spare.layout.shape[self.batch])} ? {start(self.spare, self.batch + 1)} : {given})"
 
     def walk(self, turn: int) -> dict[str, Any]:
         """The loops over the depth, and the fields of each pass's `struct depth`."""
@@ -91,6 +101,11 @@ class _Planner(Product):
         places = [(node, *self.at(layout)) for node, layout in prefetching.for_finishing(self.site)]
         return list(dict.fromkeys(f"{self.site.pointer(node)} + {index}" for node, index, step in places if step == 1))
 
+    def sums(self, block: Block, lanes: int) -> Value:
+        """The product at `line` and `column`."""
+        index = f"line * {self.tile.columns} + (column - left_edge)"
+        return block.load("tile", index, int(lanes > 1), self.node.dtype)
+
     def finish(self, lanes: int) -> list[tuple[Sweep, list[Statement]]]:
         """What follows the product, for one vector of a row."""
         group, bodies = self.site.group, []
@@ -102,14 +117,14 @@ class _Planner(Product):
 
         for sweep in sweeps(self.columns, lanes):
             block = Block(self.site, members, place)
-            index = f"line * {self.tile.columns} + (column - left_edge)"
-            block.values[self.node] = block.load("tile", index, int(lanes > 1), self.node.dtype)
+            block.values[self.node] = self.sums(block, lanes)
             block.live = sweep.live
             block.store_all(group.stored)
             bodies.append((sweep, block.take()))
         return bodies
 
     def plan(self) -> Plan:
+        """The kernel, in blocks."""
         node, blocking, size = self.node, self.blocking, self.size
         operands = {"left": self.row(), "right": self.panel("left_edge")}
         blocks = [
@@ -124,7 +139,7 @@ class _Planner(Product):
             finish = self.finish(lanes := 1)
         ahead, streams = prefetching.for_later_tiles(self), self.streams()
         fit = fitting.choose_fit(self, ahead, bool(streams), lanes > 1 and fitting.is_shallow(self))
-        tiles, helpers = fitting.choose_tiles(self, fit)
+        tiles, helpers = fitting.choose_tiles(self, fit, self.tile.columns)
         walk = self.walk(fit.turn or 1)
         values = {
             **operands,
@@ -161,4 +176,4 @@ class _Planner(Product):
 
 def plan_contraction(site: Site) -> Plan:
     """The kernel of a contraction and of what is fused after it."""
-    return _Planner(site).plan()
+    return Planner(site).plan()

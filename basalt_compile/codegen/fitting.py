@@ -19,6 +19,7 @@ from basalt_compile.targets import Tile
 
 SHALLOW = 64  # steps of depth
 WORTH_FITTING = 1 << 21  # multiply-adds
+WORTH_FITTING_NAMED = 1 << 20  # at typical sizes, which a call may far exceed
 BUSY_EDGE = 32  # an edge's tile is fitted too, if it takes one row in so many
 _VECTOR_FORMS = {
     "zero": "vec_splat(0)",
@@ -78,7 +79,8 @@ def choose_fit(product: Product, ahead: Sequence[prefetching.Ahead], streams: bo
         return Fit(left, right, spacing, every, apart, 0, tiling.TURN, even, flat, inline=True)
     if inline:
         return Fit(left, right, spacing, min(every, 1), flat=flat, inline=True)
-    large = sizes.estimate(product.node.count * product.depth) >= WORTH_FITTING
+    work = product.node.count * product.depth
+    large = sizes.estimate(work) >= (WORTH_FITTING if isinstance(work, int) else WORTH_FITTING_NAMED)
     long = sizes.estimate(product.passes.axes[-1]) >= 2 * tiling.TURN
     if not (large and long and product.lanes > 1 and target.macros):
         return Fit(flat=flat)
@@ -88,15 +90,15 @@ def choose_fit(product: Product, ahead: Sequence[prefetching.Ahead], streams: bo
     return Fit(left, right, spacing, every, apart, paced, turn, even, flat)
 
 
-def choose_tiles(product: Product, fit: Fit) -> tuple[dict[str, Any], dict[str, Plan]]:
-    """Which tile to call when, and their functions."""
+def choose_tiles(product: Product, fit: Fit, stride: int) -> tuple[dict[str, Any], dict[str, Plan]]:
+    """Which tile to call when, and their functions. Those write their rows of sums `stride` apart."""
     tile, height, helpers = product.tile, product.height, {}
     kind = "" if product.lanes > 1 else f"_{product.node.dtype.name}"
 
     def named(rows: int, columns: int, fit: Fit) -> str:
-        part = f"of{tile.columns}" if columns < tile.columns else ""
+        part = f"of{stride}" if columns < stride else ""
         name = f"tile_{rows}x{columns}{part}{kind}{fit.suffix}"
-        helpers[name] = _tile_plan(product, rows, columns, fit)
+        helpers[name] = _tile_plan(product, rows, columns, stride, fit)
         return name
 
     def fit_for(test: str, rows: int, columns: int) -> Fit:
@@ -128,9 +130,9 @@ def _tiles_needed(tile: Tile, rows: Size, columns: Size, lanes: int) -> list[tup
     return choices
 
 
-def _tile_plan(product: Product, rows: int, columns: int, fit: Fit) -> Plan:
+def _tile_plan(product: Product, rows: int, columns: int, stride: int, fit: Fit) -> Plan:
     """The function for one tile; see runtime_c/basalt_tile.h."""
-    dtype, lanes, stride = product.node.dtype, product.lanes, product.tile.columns
+    dtype, lanes = product.node.dtype, product.lanes
     broad = product.tile == product.site.target.broad_tile and rows > 1
     vectors, kind, forms, sum_type = columns // lanes, spelling.c_type(dtype), _VECTOR_FORMS, "vec"
     if lanes == 1:

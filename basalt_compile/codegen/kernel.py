@@ -1,14 +1,17 @@
 """What the planners of all kernel families share: the plan they return, and how work is cut into tasks.
 
 Work is counted in operations on one element, of which a core does about 16 in a cycle. Tasks depend on shapes and on
-the target alone, never on the number of threads, which is why results do not.
+the target alone, never on the number of threads, which is why results do not. They are cut so that even a batch of
+one has enough of them.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,11 +29,6 @@ from basalt_compile.targets import Target
 TASK_WORK = 1 << 16  # about a microsecond, against some ten nanoseconds to claim a task
 PLENTY_OF_TASKS = 64
 SCALAR_WORK = 8  # what an operation costs outside a vector
-
-
-def smallest(size: Size) -> int:
-    """A size when every named dimension is 1. Tasks are cut so that even a batch of one has enough of them."""
-    return max(sizes.evaluate(size, dict.fromkeys(sizes.names_in(size), 1)), 1)
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,7 @@ class Pointer:
     name: str
     type: str
     written: bool = False
+    start: int = 0  # the element that it points at
 
 
 @dataclass(frozen=True)
@@ -93,12 +92,28 @@ class Site:
         """In a chain, the kernel's lines, each of which must be as many consecutive tasks as any other."""
         return self.chain.link(self.group).cut.parts if self.chain else 1
 
+    @functools.cached_property
+    def lone_elements(self) -> dict[Home, int]:
+        """The buffers of which the kernel only reads one element, and which that is. Its parameter points there.
+
+        Kernels then differ less: the updates of equal weights, each with its own entry in a table of rates, are one.
+        """
+        places: dict[Home, set[Size | None]] = defaultdict(set)
+        for member in self.group.members:
+            for access in member.reads:
+                moves = any(access.layout.coalesced().strides)
+                places[self.schedule.home_of(access.source)].add(None if moves else access.layout.offset)
+            for node in (member.node, *(access.source for access in member.operands)):
+                places[self.schedule.home_of(node)].add(None)
+        return {home: first for home, (first, *others) in places.items() if isinstance(first, int) and not others}
+
     def pointer(self, node: Node, written: bool = False) -> str:
         """The parameter that points at a node's elements. Only parameters end in an underscore and a number."""
         home = self.schedule.home_of(node)
         if home not in self.pointers:
             stem = spelling.word(describe.short_name(node), "tensor")
-            self.pointers[home] = Pointer(f"{stem}_{len(self.pointers)}", spelling.c_type(node.dtype))
+            name, start = f"{stem}_{len(self.pointers)}", self.lone_elements.get(home, 0)
+            self.pointers[home] = Pointer(name, spelling.c_type(node.dtype), start=start)
         self.pointers[home].written |= written
         return self.pointers[home].name
 
@@ -117,7 +132,7 @@ class Site:
         names, lengths = list(axes), list(axes.values())
         cut = len(names) - 1
         # Long tasks go through memory in long runs, so a large kernel has no more than it needs to share them evenly.
-        least = max(TASK_WORK, step_work * math.prod(map(smallest, lengths)) // PLENTY_OF_TASKS)
+        least = max(TASK_WORK, step_work * math.prod(map(sizes.smallest, lengths)) // PLENTY_OF_TASKS)
         coarsest = next((len(names) - len(granules) + at for at, size in enumerate(granules) if size > 1), cut)
         finest = self.axes_of_parts(lengths)
         while cut > finest and (cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):

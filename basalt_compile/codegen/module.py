@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from basalt_compile.codegen import contraction, describe, forest, loop, spelling, standalone  # noqa: F401
+from basalt_compile.codegen import bands, contraction, describe, forest, loop, spelling, standalone  # noqa: F401
 from basalt_compile.codegen.kernel import Plan, Site
 from basalt_compile.codegen.rendering import amalgamate, indented, render
 from basalt_compile.codegen.slices import Sliced, slice_step, window_offset
@@ -25,7 +26,9 @@ from basalt_compile.targets import Target
 
 SHARED_PHASE_WORK = 1 << 17  # a phase with less stays on the calling thread
 SHARED_CALL_WORK = 1 << 20  # and so does every phase of a call with less
-UNIT_BYTES = 12_000  # of kernels; less does not pay for another run of the compiler
+# The compiler's effort is counted in bytes of tiles and routines, which have few loops to optimise.
+KERNEL_EFFORT = 3  # for each byte of a kernel
+UNIT_EFFORT = 30_000  # less does not pay for another run of the compiler
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class CFunction:
     title: str
     parameters: str
     body: str
+
+    @functools.cached_property
+    def calls(self) -> list[str]:
+        """The names that it calls, in order."""
+        return re.findall(r"\w+(?=\()", self.body)
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,7 @@ class _Draft:
 def _plan(site: Site) -> Plan:
     group, node = site.group, site.group.members[0].node
     if group.contraction:
-        return contraction.plan_contraction(site)
+        return bands.in_bands(site, contraction.plan_contraction(site))
     if node.op.family is Family.STANDALONE:
         return standalone.PLANNERS[node.op](site, node)
     return standalone.plan_fill(site) if group.closed else loop.plan_loop(site)
@@ -97,14 +105,14 @@ def _worth_sharing(work: Size, least: int, size: spelling.Sizes) -> str:
 
 
 class Module:
-    """Collects routines. Identical kernels are emitted once, and the routines share one `stored` table."""
+    """Collects routines. Equal kernels are emitted once, and the routines share one `stored` table."""
 
     def __init__(self, target: Target, *, exported: bool = True) -> None:
         self.target, self.exported = target, exported
         self.size = spelling.Sizes()
         self.stored: dict[Node, int] = {}
         self.helpers: dict[str, str] = {}
-        self.kernels: dict[tuple[str, str], CFunction] = {}
+        self.kernels: dict[str, CFunction] = {}  # by their text, without the names of their buffers
         self.routines: list[Routine] = []
 
     def _address(self, home: Home, offsets: Mapping[Temporary, str], chain: Chain | None = None) -> str:
@@ -135,14 +143,16 @@ class Module:
             kind = f"{'' if pointer.written else 'const '}{pointer.type} *"
             declared[pointer.name] = (
                 f"{kind}restrict {pointer.name}",
-                f"({pointer.type} *){self._address(home, offsets, chain)}",
+                f"({pointer.type} *){self._address(home, offsets, chain)}{f' + {pointer.start}' * bool(pointer.start)}",
             )
         declared |= {name: (f"isize {name}", f"frame->{name}") for name in self.size.identifiers.values()}
         needed = [pair for name, pair in declared.items() if name in used]
         parameters, layer = ", ".join(parameter for parameter, _ in needed), describe.layer(group)
         title = f"{layer}: {describe.formula(group)}" if layer else describe.formula(group)
         name = "_".join(filter(None, [f"k{len(self.kernels)}", spelling.word(layer, ""), *describe.operations(group)]))
-        kernel = self.kernels.setdefault((parameters, body), CFunction(name, title, parameters, body))
+        numbered = {pointer.name: f"_{index}" for index, pointer in enumerate(site.pointers.values())}
+        unnamed = re.sub(r"\w+_\d+\b", lambda word: numbered.get(word[0], word[0]), f"{parameters}\n{body}")
+        kernel = self.kernels.setdefault(unnamed, CFunction(name, title, parameters, body))
         tasks = chain.slices * sliced.tasks if chain and sliced else plan.tasks
         tasks, work, flops = (runs * figure for figure in (tasks, plan.work, plan.flops))
         arguments = [argument for _, argument in needed]
@@ -224,7 +234,7 @@ class Module:
         return self.routines[-1]
 
     def _unit(self, defined: Sequence[CFunction], *, whole: bool, main: bool) -> str:
-        called = set(re.findall(r"\w+(?=\()", "".join(kernel.body for kernel in defined)))
+        called = {name for kernel in defined for name in kernel.calls}
         return render(
             "program.c.j2",
             target=self.target,
@@ -242,14 +252,19 @@ class Module:
 
     def units(self, most: int) -> list[str]:
         """The program as up to `most` files that compile side by side. Kernels that share tiles stay together."""
-        kernels = sorted(self.kernels.values(), key=lambda kernel: re.findall(r"\btile_\w+(?=\()", kernel.body)[-1:])
-        total = sum(len(kernel.body) for kernel in kernels)
-        count = max(min(most, total // UNIT_BYTES), 1)
+
+        def last_tile(kernel: CFunction) -> list[str]:
+            return [name for name in kernel.calls if name.startswith("tile_")][-1:]
+
+        kernels = sorted(self.kernels.values(), key=last_tile)
+        starts, total, unused = [], sum(len(routine.text) for routine in self.routines), dict(self.helpers)
+        for kernel in kernels:
+            starts.append(total)
+            total += KERNEL_EFFORT * len(kernel.body) + sum(len(unused.pop(name, "")) for name in kernel.calls)
+        count = max(min(most, total // UNIT_EFFORT), 1)
         if count == 1:
             return [self.source()]
         shares: list[list[CFunction]] = [[] for _ in range(count)]
-        done = 0
-        for kernel in kernels:
-            shares[done * count // total].append(kernel)
-            done += len(kernel.body)
+        for kernel, start in zip(kernels, starts, strict=True):
+            shares[start * count // total].append(kernel)
         return [self._unit(share, whole=False, main=index == 0) for index, share in enumerate(shares)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from basalt_compile.codegen import tiling
-from basalt_compile.codegen.kernel import Site, smallest
+from basalt_compile.codegen.kernel import Site
 from basalt_compile.codegen.product import Product
 from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout
@@ -51,14 +51,18 @@ def for_later_tiles(product: Product) -> list[Ahead]:
         return [Ahead("columns", step)]
     far = product.left.layout.is_contiguous and not _is_near(product.site, product.left.source)
     rows, many = Ahead("rows", product.tile.rows * product.itemsize if far else 0), 2 * sizes.estimate(product.columns)
-    near = product.right.source.op.family is not Family.LEAF and _is_near(product.site, product.right.source)
-    if near or not product.packed or smallest(product.rows) >= many:
+    near, stored = _is_near(product.site, product.right.source), product.right.source.op.family is Family.LEAF
+    if (near and not stored) or not product.packed or sizes.smallest(product.rows) >= many:
         return [rows]
     tiles = product.blocking.rows // product.tile.rows // panel_lines(product)  # for each line in a row of the panel
     step = CACHE_LINE // (1 if tiles < 2 else 2 if tiles < 4 else 4)
     if isinstance(product.rows, int):
         return [Ahead("panel", step)]
-    return [Ahead("panel", step, f"{product.site.size(product.rows)} < {many}"), rows]
+    count, few = product.site.size(product.rows), 2 * product.tile.rows * panel_lines(product)
+    options = [Ahead("panel", step, f"{count} < {many}"), rows]
+    if not near and panel_lines(product) > 1 and sizes.smallest(product.rows) < few:
+        options.insert(0, Ahead("panel", CACHE_LINE, f"{count} < {few}"))  # so few tiles must each fetch all they can
+    return options
 
 
 def next_pass(product: Product) -> NextPass:
@@ -74,7 +78,7 @@ def pace(product: Product, ahead: Sequence[Ahead]) -> tuple[int, int]:
     if product.passes.streamed:
         return next_pass(product).shares, 0
     steps = {each.step for each in ahead}
-    longest = max(step if isinstance(step, int) and step >= 0 else CACHE_LINE for step in steps)
+    longest = max((step if isinstance(step, int) and step >= 0 else CACHE_LINE for step in steps), default=0)
     every = longest and max(count for count in (1, 2, 4) if count == 1 or count * longest <= CACHE_LINE)
     return every, longest * every if steps == {longest} else 0
 
@@ -82,7 +86,8 @@ def pace(product: Product, ahead: Sequence[Ahead]) -> tuple[int, int]:
 def for_finishing(site: Site) -> list[tuple[Node, Layout]]:
     """The walks over tensors that are not in cache, which finishing a tile makes, or which its chain makes next."""
     group, loads = site.group, set(site.group.loads())
-    walks = [(x.source, x.layout) for member in group.members for x in member.reads if x in loads]
+    reads = (x for member in group.members for x in member.reads if x in loads)
+    walks = [(x.source, x.layout) for x in reads if site.schedule.home_of(x.source) not in site.lone_elements]
     walks += [(each.node, each.region or Layout.dense(each.node.shape)) for each in group.stored]
     walks += [(node, Layout.dense(node.shape)) for node in (site.chain.onward(group) if site.chain else ())]
     return [(node, walk) for node, walk in walks if node.op.family is not Family.VIRTUAL and not _is_near(site, node)]

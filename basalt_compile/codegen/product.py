@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from basalt_compile.codegen import tiling
-from basalt_compile.codegen.kernel import Site, smallest
+from basalt_compile.codegen.kernel import Site
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Family, Node
@@ -26,7 +26,8 @@ class Product:
     def __init__(self, site: Site) -> None:
         assert site.group.contraction is not None
         self.site, self.node = site, site.group.contraction.node
-        self.left, self.right = site.group.contraction.operands
+        self.left, self.right, *spare = site.group.contraction.operands
+        self.spare = next(iter(spare), None)  # a packed copy of the right operand, which only some calls make
         self.tile, self.packed = self.node.attrs["tile"], self.node.attrs["packed"]
         self.itemsize = self.node.dtype.itemsize
         self.lanes = site.target.lanes if self.node.dtype == dtypes.FLOAT32 else 1
@@ -39,6 +40,9 @@ class Product:
         left, right = self.left.layout, self.right.layout
         left_depth = left.select(range(self.kept, len(left.shape)))
         right_depth = right.select(range(self.batch + self.packed, len(right.shape) - 1))
+        if self.spare:  # a step is a row of its panel where there is a copy, and else a row of the operand
+            (step,), copies = right_depth.strides, self.spare.layout.shape[self.batch]
+            right_depth = Layout(right_depth.shape, (step + copies * (self.tile.columns - step),))
         row_bytes = min(self.tile.columns, tiling.round_up(sizes.estimate(self.columns), self.lanes)) * self.itemsize
         self.passes = tiling.choose_passes(site.target, left_depth, right_depth, row_bytes)
         self.left_depth, self.right_depth = map(self._in_passes, (left_depth, right_depth))
@@ -51,9 +55,14 @@ class Product:
 
     def _blocking(self) -> tiling.Blocking:
         # Rows that are a multiple of a name, such as pixels, are planned for one item; a bare name for a typical size.
-        rows = smallest(self.height)
+        rows = sizes.smallest(self.height)
         rows = rows if rows >= 16 else min(sizes.estimate(self.height), sizes.TYPICAL_DIMENSION)
-        extents = (smallest(self.stack * self.lines), rows, sizes.estimate(self.depth), sizes.estimate(self.columns))
+        extents = (
+            sizes.smallest(self.stack * self.lines),
+            rows,
+            sizes.estimate(self.depth),
+            sizes.estimate(self.columns),
+        )
         if not self.passes.streamed:
             return tiling.choose_blocking(self.site.target, self.tile, self.itemsize, extents, self.passes.single)
         tasks = min(math.ceil(2 * ENOUGH_TASKS * self.site.share), ENOUGH_TASKS)

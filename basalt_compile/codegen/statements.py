@@ -158,6 +158,7 @@ class Block:
             )
         index, step = self.place(access.layout)
         if source.op is not leaves.IOTA:
+            index = "0" if self.site.schedule.home_of(source) in self.site.lone_elements else index
             return self.load(self.site.pointer(source), index, step, dtype)
         if step == 0:
             return self.define(spelling.conversion(f"({index})", dtypes.INT64, dtype), dtype, False)

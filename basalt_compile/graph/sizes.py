@@ -241,12 +241,22 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return result
 
 
+def with_names_at(size: Size, value: int) -> int:
+    """The value of `size` when every name in it has this one."""
+    return evaluate(size, dict.fromkeys(names_in(size), value))
+
+
 @functools.lru_cache(maxsize=4096)
 def estimate(size: Size) -> int:
     """A typical value of `size`, for choices that affect only speed and memory."""
     if isinstance(size, int):
         return size
-    return max(abs(evaluate(size, dict.fromkeys(names_in(size), TYPICAL_DIMENSION))), 1)
+    return max(abs(with_names_at(size, TYPICAL_DIMENSION)), 1)
+
+
+def smallest(size: Size) -> int:
+    """A size when every named dimension is 1, but at least 1: for choices that must also suit a batch of one."""
+    return max(with_names_at(size, 1), 1)
 
 
 def names_in(size: Size) -> set[str]:

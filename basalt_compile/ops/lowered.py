@@ -25,7 +25,9 @@ def _pack_reference(b: Array, batch: int, depth: int, width: int) -> Array:
     return np.moveaxis(padded.reshape(*leading, -(-columns // width), width), -2, batch)
 
 
-def _tiled_reference(a: Array, b: Array, batch: int, depth: int, columns: Any, tile: Any, packed: bool) -> Any:
+def _tiled_reference(
+    a: Array, b: Array, *_: Array, batch: int, depth: int, columns: Any, tile: Any, packed: bool
+) -> Any:
     if packed:
         rows = np.moveaxis(b, batch, -2)
         b = rows.reshape(*rows.shape[:-2], rows.shape[-2] * rows.shape[-1])[..., : math.prod(columns)]
@@ -35,10 +37,11 @@ def _tiled_reference(a: Array, b: Array, batch: int, depth: int, columns: Any, t
 # [batch, depth, columns] as [batch, panels, depth, width], the last panel padded with zeros. It takes any strides.
 PACK = Op("pack", Family.STANDALONE, _packed, _pack_reference)
 # A contraction with its tile chosen. The right operand is `packed`, or else [batch, depth, consecutive columns].
+# A third operand, [batch, 0 or 1, panels, depth, width], is a packed copy that only some calls make, and read instead.
 TILED = Op(
     "tiled_matmul",
     Family.CONTRACTION,
-    infer=lambda a, b, batch, depth, columns, tile, packed: (a.shape[: a.rank - depth] + columns, a.dtype),
+    infer=lambda a, *_, batch, depth, columns, tile, packed: (a.shape[: a.rank - depth] + columns, a.dtype),
     reference=_tiled_reference,
 )
 # What a program computes from frozen values ahead of its calls.

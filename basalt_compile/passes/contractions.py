@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
+from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.ops import views
 from basalt_compile.ops.contraction import CONTRACT
 from basalt_compile.ops.lowered import PACK, TILED
@@ -40,9 +44,11 @@ def is_streamed(left_depth: Layout) -> bool:
     )
 
 
-def _reads_seldom(height: int, tile: Tile) -> bool:
-    """Whether so many rows read each panel too seldom to pay for packing it in every call."""
-    return height < REUSE_TO_PACK * tile.columns
+def _pays_to_pack(rows: Shape, tile: Tile) -> Size:
+    """1 where the rows read each panel often enough to pay for packing it in every call, and otherwise 0."""
+    height, enough = sizes.product(rows), math.ceil(REUSE_TO_PACK * tile.columns)
+    # The height appears once, so that an export's interval arithmetic can tell that this is at most 1.
+    return 1 if sizes.smallest(height) >= enough else 1 - 1 // (1 + height // enough)
 
 
 def narrow_contractions(computation: Computation, options: Options) -> Computation:
@@ -100,7 +106,7 @@ def halve_contractions(computation: Computation, options: Options) -> Computatio
             return node
         batch, rows, depth, columns = axes_of(node)
         height, length, width = (sizes.estimate(sizes.product(part)) for part in (rows, depth, columns))
-        in_place = width % target.lanes == 0 and _reads_seldom(height, target.tile_for(width))
+        in_place = width % target.lanes == 0 and _pays_to_pack(rows, target.tile_for(width)) != 1
         # A named batch may be large, and then halves cost some time: only a larger weight is worth that risk.
         least = HALVED_WEIGHT_BYTES if isinstance(sizes.product(rows), int) else target.cache_bytes
         deep = length >= DEPTH_TO_HALVE * height and length * width * node.dtype.itemsize >= least
@@ -110,6 +116,18 @@ def halve_contractions(computation: Computation, options: Options) -> Computatio
         return views.reshape(views.slice_axis(halves, 0, 0, 1) + views.slice_axis(halves, 0, 1, 1), node.shape)
 
     return computation.rewritten(rule)
+
+
+def _tiled(node: Node, flat: Node, tile: Tile, packing: Size) -> Node:
+    """A contraction in tiles, over a packed copy of its right operand `flat` where `packing` is 1."""
+    batch, _, depth, columns = axes_of(node)
+    tiled = functools.partial(TILED.make, node.inputs[0], columns=columns, tile=tile, **node.attrs)
+    if isinstance(packing, Symbolic) and len(depth) == 1 and isinstance(flat.count, int):  # each call decides
+        matrix = flat.shape[-2:]
+        copies = views.broadcast_to(views.reshape(flat, (*batch, 1, *matrix)), (*batch, packing, *matrix))
+        return tiled(flat, PACK.make(copies, width=tile.columns, batch=len(batch) + 1, depth=1), packed=False)
+    packed = sizes.with_names_at(packing, sizes.TYPICAL_DIMENSION) == 1
+    return tiled(PACK.make(flat, width=tile.columns, **node.attrs) if packed else flat, packed=packed)
 
 
 def tile_contractions(computation: Computation, options: Options) -> Computation:
@@ -128,16 +146,15 @@ def tile_contractions(computation: Computation, options: Options) -> Computation
         flat = views.reshape(b, (*batch, *depth, width))
         access = accesses[flat]
         loadable = isinstance(width, int) and width % lanes == 0 and access.layout.strides[-1] == 1
-        height, length = (sizes.estimate(sizes.product(part)) for part in (rows, depth))
+        length = sizes.estimate(sizes.product(depth))
         small = length * sizes.estimate(width) * b.dtype.itemsize <= SMALL_OPERAND_BYTES
         one_panel = sizes.estimate(width) <= tile.columns
         # Short passes read a streamed operand well where it lies, or copy it bit by bit.
         short = isinstance(sizes.product(depth), int) and length <= options.target.streamed_pass * STREAMED_PASSES
         left_depth = accesses[a].layout.select(range(len(batch + rows), a.rank))
         streamed = short and vectors and options.target.macros and is_streamed(left_depth)
-        seldom = _reads_seldom(height, tile)
-        packed = not loadable or not (small or one_panel or ((seldom or streamed) and not frozen(b)))
-        right = PACK.make(flat, width=tile.columns, **node.attrs) if packed else flat
-        return TILED.make(a, right, columns=columns, tile=tile, packed=packed, **node.attrs)
+        if loadable and (small or one_panel or (streamed and not frozen(b))):
+            return _tiled(node, flat, tile, 0)
+        return _tiled(node, flat, tile, _pays_to_pack(rows, tile) if loadable and not frozen(b) else 1)
 
     return computation.rewritten(rule)

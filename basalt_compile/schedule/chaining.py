@@ -63,11 +63,13 @@ class _Growth:
         """How many lines make a slice that fits the room, if they can, in a number that shares evenly; or else 0."""
         cut, shared = self.links[0].cut, sum(map(_bytes, self.shared))
         overlapping = any(link.span.low != link.span.high for link in self.links)
-        held = [(each.span, sizes.estimate(each.row_bytes)) for each in (*self.windows.values(), *self.passed.values())]
+        windows = [*self.windows.values(), *self.passed.values()]
+        held = [(each.span, sizes.estimate(each.row_bytes)) for each in windows]
         fixed, first = (sum(span.length(band) * row for span, row in held) for band in (0, 1))
         most = (room - shared - fixed) // (first - fixed)
         if most < 1 or not isinstance(cut.lines, int):
-            return int(shared + first <= room * (1 if overlapping else OVERFLOW))
+            known = all(isinstance(each.row_bytes, int) for each in windows)  # or else a line may be far longer
+            return int(shared + first <= room * (OVERFLOW if known and not overlapping else 1))
         # More slices end more nearly together, but compute more twice.
         wanted = ENOUGH_TASKS * (1 if overlapping else 2)
         items = cut.items if isinstance(cut.items, int) else 1

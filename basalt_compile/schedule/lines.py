@@ -68,7 +68,9 @@ def can_cut(group: Group, cut: Cut) -> bool:
         height = None if runs is None else sizes.exact_quotient(rows, runs)
         return _divides(cut.parts, stack) or (isinstance(height, int) and height >= LEAST_ROWS)
     if group.closed:
-        return node.op is PACK and _divides(cut.parts, sizes.product(node.shape[: node.attrs["batch"]]))
+        # A small call makes no optional packed copy, and would be left with a chain of one link.
+        skipped = sizes.with_names_at(node.count, 1) == 0
+        return node.op is PACK and not skipped and _divides(cut.parts, sizes.product(node.shape[: node.attrs["batch"]]))
     outer, results = (group.geometry.outer, group.geometry.results) if group.geometry else (group.count,) * 2
     if not _divides(cut.parts, outer) or results == cut.parts:
         return False
@@ -88,7 +90,8 @@ def reads(group: Group) -> Iterator[tuple[Node, Layout]]:
     """What a group loads, and how it walks that, with the axes in the order in which its work is cut."""
     for access in group.loads():
         walk = access.layout
-        if group.contraction and access is group.contraction.operands[1]:  # every row reads all of its matrix
+        if group.contraction and any(access is right for right in group.contraction.operands[1:]):
+            # Every row reads all of its matrix.
             batch, rows, _, _ = axes_of(group.contraction.node)
             at = len(batch)
             shape = (*walk.shape[:at], sizes.product(rows), *walk.shape[at:])

@@ -119,6 +119,12 @@ def test_the_workspace_serves_every_size_up_to_the_maximum(tmp_path):
     assert f"NET_WORKSPACE_BYTES {max(needed)} " in header
 
 
+def test_the_workspace_holds_one_packed_copy_however_many_rows_there_may_be(tmp_path):
+    x, w = bc.input("x", ("n", "high", "wide", 256)), bc.input("w", (256, 512))
+    bc.compile([x, w], x @ w).export(tmp_path, name="net", max_dims={"n": 16, "high": 128, "wide": 128})
+    assert f"NET_WORKSPACE_BYTES {256 * 512 * 4} " in (tmp_path / "net.h").read_text()
+
+
 def test_maxima_that_the_model_cannot_accept_are_refused(tmp_path):
     x = bc.input("x", ("n",))
     with pytest.raises(bc.ShapeError, match="max_dims is"):

@@ -107,6 +107,18 @@ def test_fitted_tiles_read_no_row_past_the_last(rows, tmp_path, monkeypatch, rng
     assert_runs_clean(function, arrays, MEMORY, tmp_path, calls=2)
 
 
+@pytest.mark.parametrize("batch", [1, 5, 170])
+def test_bands_and_optional_packing_stay_within_their_operands(batch, tmp_path, monkeypatch, rng):
+    monkeypatch.setenv("CC", needs_program("gcc"))
+    x = bc.input("x", ("n", 131))
+    first, second = (bc.parameter(rng.standard_normal(shape) / 20) for shape in ((131, 1104), (1104, 21)))
+    y = bc.tanh(x @ first) @ second
+    with program.using(target=TARGETS["avx2"]):
+        function = bc.compile([x], [y.mean(), y], optimizer=bc.optim.Adam([first, second]))
+    assert "isize band = task *" in function.source
+    assert_runs_clean(function, [rng.standard_normal((batch, 131), "f")], MEMORY, tmp_path, calls=2)
+
+
 @pytest.mark.parametrize("length", [17, 50])
 def test_looking_for_masked_weights_reads_only_the_operands(length, tmp_path, monkeypatch, rng):
     monkeypatch.setenv("CC", needs_program("gcc"))

@@ -49,6 +49,55 @@ def test_weight_gradients_whose_rows_crowd_the_cache(target, depth, rows, column
     np.testing.assert_array_equal(function(left, right), left[:, -rows:].T @ right)
 
 
+def momentum_step(target, batch, rows, columns, rng):
+    """A function that gives `x @ w` and steps `w` by the gradient `x.T @ g`, and a check of one call of it."""
+    x, g = bc.input("x", (batch, rows)), bc.input("g", (batch, columns))
+    w, velocity = (bc.parameter(integers(rng, rows, columns)) for _ in range(2))
+    moved = x.T @ g - velocity
+    with program.using(target=target):
+        function = bc.compile([x, g], x @ w, updates={velocity: moved, w: bc.clip(w - moved, -9, 9)})
+
+    def check(count):
+        left, right, start = integers(rng, count, rows), integers(rng, count, columns), w.numpy()
+        wanted = left.T @ right - velocity.numpy()
+        np.testing.assert_array_equal(function(left, right), left @ start)
+        np.testing.assert_array_equal(velocity.numpy(), wanted)
+        np.testing.assert_array_equal(w.numpy(), np.clip(start - wanted, -9, 9))
+
+    return function, check
+
+
+@each_target
+@pytest.mark.parametrize(("batch", "rows", "columns"), [(2, 7, 5), (13, 205, 100), (64, 263, 256), (24, 33, 2100)])
+def test_a_small_batch_updates_a_weight_in_bands(target, batch, rows, columns, rng):
+    function, check = momentum_step(target, batch, rows, columns, rng)
+    assert ("isize band = task *" in function.source) == bool(target.macros)
+    check(batch)
+
+
+@each_target
+@pytest.mark.parametrize(("rows", "columns"), [(7, 5), (205, 100), (263, 272), (33, 2100), (700, 304)])
+def test_a_named_batch_trains_on_both_sides_of_every_choice(target, rows, columns, rng):
+    _, check = momentum_step(target, "n", rows, columns, rng)
+    for count in (0, 1, 2, 19, 20, 29, 30, 39, 40, 64, 65, 79, 80, 119, 120, 159, 160, 1, 600):
+        check(count)
+
+
+def test_a_trained_weight_is_packed_only_for_a_large_batch(rng):
+    function, _ = momentum_step(TARGETS["avx512"], "n", 256, 512, rng)
+    assert function.memory.workspace_bytes(n=8) < 256 * 512 * 4 <= function.memory.workspace_bytes(n=160)
+
+
+@each_target
+def test_a_stack_of_inputs_is_packed_for_many_named_rows(target, rng):
+    x, w = bc.input("x", (3, "n", 150)), bc.input("w", (3, 150, 160))
+    with program.using(target=target):
+        function = bc.compile([x, w], bc.relu(x @ w[::-1, :, 16:]))
+    for rows in (0, 1, 19, 50, 170):
+        left, right = integers(rng, 3, rows, 150), integers(rng, *w.shape)
+        np.testing.assert_array_equal(function(left, right), np.maximum(left @ right[::-1, :, 16:], 0))
+
+
 def masks(length):
     query, key = np.ogrid[:length, :length]
     corners = (query % (length - 1) == 0) & (key % (length - 1) == 0)

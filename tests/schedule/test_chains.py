@@ -7,6 +7,7 @@ import pytest
 
 import basalt_compile as bc
 from basalt_compile import nn, program
+from basalt_compile.graph import sizes
 from basalt_compile.ops.scan import scan
 from basalt_compile.schedule.chains import SLOTS
 from basalt_compile.targets import TARGETS
@@ -50,6 +51,14 @@ def test_attention_keeps_the_scores_of_only_a_few_heads(length, rng):
     assert schedule_of(chained).memory.workspace_bytes({"n": 32, "length": 128}) < scores / 4
     queries = rng.standard_normal((3, 8, 128, 16), "f")
     np.testing.assert_allclose(chained(queries), apart(queries), rtol=0, atol=1e-6)
+
+
+def test_attention_over_a_named_length_is_sliced_by_heads():
+    x = bc.input("x", ("n", "length", 4, 16))
+    q = x.transpose(0, 2, 1, 3)
+    y = bc.softmax(q @ q.transpose(0, 1, 3, 2)) @ q
+    (slices,) = {chain.slices for chain in schedule_of(compiled([x], y)).chains.values()}
+    assert sizes.evaluate(slices, {"n": 1}) == 4
 
 
 def test_tensors_that_fit_in_cache_form_no_chain():
