@@ -77,7 +77,8 @@ def medians(calls):
     for name, call in calls.items():
         error = np.abs(call() - expected).max() / np.abs(expected).max()
         assert error < timing.ANSWER_TOLERANCE, f"{name} is off by {error:.1e}"
-    return timing.medians({name: functools.partial(timing.take_turn, call, [()]) for name, call in calls.items()})
+    turns = {name: functools.partial(timing.take_turn, call, [()]) for name, call in calls.items()}
+    return timing.medians(timing.in_turns(turns))
 
 
 def most_alive(function):

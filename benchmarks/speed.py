@@ -40,20 +40,27 @@ def main():
     parser.add_argument("names", nargs="*", help="workloads; all by default")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--awkward", action="store_true", help="use sizes that no tile divides")
+    parser.add_argument("--batch", type=int, help="use this batch size, in the workloads that have another")
     parser.add_argument("--chart", type=Path, help="write an SVG here")
     arguments = parser.parse_args()
     workloads, results = AWKWARD if arguments.awkward else WORKLOADS, []
+    if size := arguments.batch:
+        workloads = {name: each.with_batch(size) for name, each in workloads.items() if each.feeds[0].shape[0] != size}
     tables.header("workload", "Basalt", "with named sizes", "peers, fastest first", "ratio", "target")
+    start = timing.cpu_ticks()
     with tempfile.TemporaryDirectory() as folder, timing.Contest(arguments.threads, Path(folder)) as contest:
         for workload in map(workloads.__getitem__, arguments.names or workloads):
-            times = contest.run(workload, [*frameworks.peers(workload), "Basalt", NAMED])
-            ours, named = times.pop("Basalt"), times.pop(NAMED)
+            turns = contest.run(workload, [*frameworks.peers(workload), "Basalt", NAMED])
+            named, times = timing.excess(turns.pop(NAMED), turns["Basalt"]), timing.medians(turns)
+            ours = times.pop("Basalt")
             peers = sorted(times, key=times.get)
             ratio, target = times[peers[0]] / ours, workload.target if arguments.threads == 2 else 1
             listed = ", ".join(f"{peer} {tables.duration(times[peer])}" for peer in peers)
-            cells = tables.duration(ours), f"{named / ours - 1:+.0%}", listed, tables.verdict(ratio, target)
+            cells = tables.duration(ours), f"{named:+.0%}", listed, tables.verdict(ratio, target)
             tables.row(workload.name, *cells, f"{target}×")
             results.append((f"{workload.name} (vs {peers[0]})", ratio, target))
+    stolen, total = timing.cpu_ticks() - start
+    print(f"\nThe host withheld {stolen / total:.1%} of the CPUs' time during this run.")
     if arguments.chart:
         draw_chart(results, arguments.chart)
 

@@ -10,9 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import frameworks, tables
 from benchmarks.workloads import WORKLOADS
 
+REPEATS = 5  # of Basalt and JAX, which are near enough for one run's noise to decide
 PACKAGES = {"Basalt": "basalt_compile", "JAX": "jax", "PyTorch": "torch._dynamo", "torch.compile": "torch"}
 
 
@@ -39,6 +42,11 @@ def measure(framework, name, cache):
     return found["stepped"] - start, found["stepped"] - found["imported"], found["grown"]
 
 
+def in_new_cache(name, *order):
+    with tempfile.TemporaryDirectory() as cache:
+        return [measure(framework, name, cache) for framework in order]
+
+
 def main():
     tables.header(
         "workload",
@@ -47,9 +55,8 @@ def main():
         "peak memory over imports: Basalt, PyTorch",
     )
     for name in (name for name, workload in WORKLOADS.items() if workload.loss):
-        with tempfile.TemporaryDirectory() as cache:
-            order = ("Basalt", "Basalt", "JAX", "torch.compile", "PyTorch")
-            cold, warm, jax, compiled, eager = (measure(framework, name, cache) for framework in order)
+        cold, warm, jax = np.median([in_new_cache(name, "Basalt", "Basalt", "JAX") for _ in range(REPEATS)], axis=0)
+        compiled, eager = in_new_cache(name, "torch.compile", "PyTorch")
         tables.row(
             name,
             f"{cold[0]:.1f} s",

@@ -33,14 +33,31 @@ def take_turn(function, batches):
     return times
 
 
-def medians(turns):
-    """The median seconds of a call, by name, given functions that each take a turn."""
-    times = {name: [] for name in turns}
+def in_turns(turns):
+    """The median seconds of a call by name and round, given functions that each take a turn."""
+    times = {name: {} for name in turns}
     for number in range(ROUNDS):
         for name, turn in turns.items():
-            if number % SLOW_EVERY == 0 or min(times[name]) < SLOW:
-                times[name].append(statistics.median(turn()))
-    return {name: statistics.median(samples) for name, samples in times.items()}
+            if number % SLOW_EVERY == 0 or min(times[name].values()) < SLOW:
+                times[name][number] = statistics.median(turn())
+    return times
+
+
+def medians(times):
+    """The median of each name's turns."""
+    return {name: statistics.median(rounds.values()) for name, rounds in times.items()}
+
+
+def excess(times, over):
+    """How much longer one takes than another, turn by turn: a host with two speeds can put their medians far apart."""
+    return statistics.median(times[number] / over[number] for number in times.keys() & over.keys()) - 1
+
+
+def cpu_ticks():
+    """The time of all CPUs so far: what a virtual machine's host gave to others, and the total."""
+    with open("/proc/stat", encoding="ascii") as stat:
+        *own, stolen = map(int, stat.readline().split()[1:9])
+    return np.array([stolen, sum(own) + stolen])
 
 
 def _serve(connection, framework, threads, folder):
@@ -88,7 +105,7 @@ class Contest(contextlib.ExitStack):
         return reply
 
     def run(self, workload, names):
-        """Each framework's median seconds for a call. All must give the first one's answers."""
+        """Each framework's seconds for a call, turn by turn. All must give the first one's answers."""
         if not workload.loss:
             frameworks.onnx_file(workload, self.folder)  # here, so that PyTorch stays out of the other processes
         answers = {name: self._ask(name, workload) for name in names}
@@ -96,4 +113,4 @@ class Contest(contextlib.ExitStack):
         for name, answer in answers.items():
             error = np.abs(answer - expected).max() / np.abs(expected).max()
             assert error < ANSWER_TOLERANCE, f"{workload.name}: {name} differs from {names[0]} by {error:.1e}"
-        return medians({name: functools.partial(self._ask, name, None) for name in names})
+        return in_turns({name: functools.partial(self._ask, name, None) for name in names})

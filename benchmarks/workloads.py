@@ -98,6 +98,11 @@ class Workload:
         rng = np.random.default_rng(0)
         return [tuple(feed.draw(rng) for feed in self.feeds) for _ in range(count)]
 
+    def with_batch(self, size):
+        """The same model at another batch size, where it only has to beat the peers."""
+        feeds = tuple(dataclasses.replace(feed, shape=(size, *feed.shape[1:])) for feed in self.feeds)
+        return dataclasses.replace(self, target=1, feeds=feeds)
+
     def result(self, builder, *inputs):
         """The model's output, or its loss."""
         builder.restart()
