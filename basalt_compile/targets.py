@@ -29,6 +29,7 @@ class Target:
     streamed_block_bytes: int  # the same, where both operands come from beyond L2
     streamed_pass: int = 48  # steps: few, since nothing prefetches the first pass, and strides crowd a cache's sets
     copied_rows: int = 0  # the most that such a pass copies to the stack; an odd number of cache lines, or none
+    strip_vectors: range = range(0)  # the widths of strips, which skip a relu's zeros; none where they were not timed
     flags: tuple[str, ...] = ()  # what a compiler needs to use the instructions
     macros: tuple[str, ...] = ()  # what it then defines
     broad_tile: Tile | None = None  # for whole panels only; it is done in strips of the C compiler's widest vectors
@@ -79,6 +80,7 @@ TARGETS = {
             streamed_block_bytes=67584,
             streamed_pass=64,
             copied_rows=144,
+            strip_vectors=range(8, 13),
             flags=("-mavx2", "-mfma"),
             macros=("__AVX2__", "__FMA__"),
             narrow_tile=Tile(4, 24),

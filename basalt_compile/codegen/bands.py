@@ -6,28 +6,29 @@ added up across its columns, and then finished in the order in which the weight 
 
 from __future__ import annotations
 
-import contextlib
-from dataclasses import replace
-
 from basalt_compile.codegen import fitting
 from basalt_compile.codegen.contraction import Planner
-from basalt_compile.codegen.kernel import TASK_WORK, Plan, Site
-from basalt_compile.codegen.rendering import render
-from basalt_compile.codegen.statements import Block, NoVectorFormError, Value
+from basalt_compile.codegen.kernel import TASK_WORK, Plan
+from basalt_compile.codegen.statements import Block, Value, step_work
 from basalt_compile.graph import sizes
+from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.schedule.homes import External
 
 SMALL_BATCH = 64  # steps of depth: with more, a panel is worth keeping in L1. No such product is streamed
 
 
-class _Bands(Planner):
+class Bands(Planner):
+    """Plans a product in bands."""
+
     @property
-    def suits(self) -> bool:
-        """Whether it is one matrix, whose depth may be small."""
+    def suits(self) -> Size:
+        """1 where it is one matrix of small depth, which updates a variable in the order in which that lies."""
+        homes = (self.site.schedule.home_of(member.node) for member in self.site.group.stored)
+        updates = any(isinstance(home, External) and home.table == "stored" for home in homes)
         plain = self.stack == 1 and len(self.passes.axes) == 1 and isinstance(self.node.count, int)
-        vectors = self.lanes > 1 and bool(self.site.target.macros)
-        return plain and vectors and sizes.smallest(self.depth) <= SMALL_BATCH
+        fit = updates and plain and self.site.target.macros and self.vector_finish and not self.tables
+        return 1 - sizes.reaches(self.depth, SMALL_BATCH + 1) if fit else 0
 
     def sums(self, block: Block, lanes: int) -> Value:
         """The product at `column` of the current row."""
@@ -36,17 +37,16 @@ class _Bands(Planner):
             total = f"vec_multiply(vec_splat(scale), {total})"
         return block.define(total, self.node.dtype, True)
 
-    def instead_of(self, blocks: Plan) -> Plan:
-        """The kernel. Where the batch has a name, it still takes `blocks` for a large one."""
-        finish, tile, named = self.finish(self.lanes), self.tile, not isinstance(self.depth, int)
-        if self.tables:  # the variable lies in another order
-            return blocks
+    def plan(self) -> Plan:
+        """The kernel."""
+        tile, named = self.tile, not isinstance(self.depth, int)
         rows, columns = sizes.estimate(self.rows), sizes.estimate(self.columns)
         panels, room = -(-columns // tile.columns), self.site.target.block_bytes // self.itemsize
         across = -(-panels // (room // (tile.rows * tile.columns)))
         width = -(-panels // across) * tile.columns
         bands = -(-rows // tile.rows) * across
-        tasks = blocks.tasks if named else min(bands, 4 * ENOUGH_TASKS, -(-sizes.estimate(blocks.work) // TASK_WORK))
+        work = rows * columns * (min(sizes.estimate(self.depth), SMALL_BATCH) + step_work(self.site.group, self.lanes))
+        tasks = min(bands, 4 * ENOUGH_TASKS, -(-work // TASK_WORK))
         fit = fitting.Fit(ahead_every=0, flat=True) if named else fitting.choose_fit(self, [], False, False)
         tiles, helpers = fitting.choose_tiles(self, fit, width)
         values = {
@@ -63,19 +63,7 @@ class _Bands(Planner):
             "across": across,
             "bands": bands,
             "tasks": tasks,
-            "finish": finish,
-            "small_batch": SMALL_BATCH,
-            "blocks": render(f"kernels/{blocks.template}.c.j2", **blocks.values) if named else "",
+            "finish": self.vector_finish,
+            "named": named,
         }
-        helpers |= blocks.helpers if named else {}
-        return replace(blocks, template="bands", values=values, tasks=tasks, helpers=helpers)
-
-
-def in_bands(site: Site, blocks: Plan) -> Plan:
-    """The plan of a product in bands, where those suit it; or else its plan in `blocks`."""
-    homes = (site.schedule.home_of(member.node) for member in site.group.stored)
-    updates = any(isinstance(home, External) and home.table == "stored" for home in homes)
-    with contextlib.suppress(NoVectorFormError):
-        if updates and (bands := _Bands(site)).suits:
-            return bands.instead_of(blocks)
-    return blocks
+        return self.planned("bands", values, tasks, helpers)

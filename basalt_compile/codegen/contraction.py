@@ -6,6 +6,7 @@ are ever stored whole. Tiles are functions that kernels share, which keeps the C
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from basalt_compile.codegen import fitting, prefetching, spelling
@@ -27,11 +28,11 @@ class Planner(Product):
         self.size = site.size
         self.tables: dict[str, str] = {}  # what a task works out once for each row, and the array that holds it
 
-    def row(self) -> str:
-        """Where row `row` of the left operand starts."""
+    def row(self, index: str = "row") -> str:
+        """Where a row of the left operand starts."""
         left = self.left.layout
         terms = self.size.terms("matrix", left.select(range(self.batch)))
-        terms += self.size.terms("row", left.select(range(self.batch, self.kept)))
+        terms += self.size.terms(index, left.select(range(self.batch, self.kept)))
         return f"{self.site.pointer(self.left.source)} + {self.size.index(terms, left.offset)}"
 
     def panel(self, edge: str) -> str:
@@ -83,6 +84,11 @@ class Planner(Product):
         next_pass = f"{start} + {passed} - c / {width} * {beside}"
         return f"c + {width} < width ? {start} + {beside} : last ? {beside} : {next_pass}"
 
+    def start_of_row(self, index: str) -> str:
+        """An index that depends on `row` alone. Every panel needs it again, so it is looked up."""
+        table = self.tables.setdefault(index, f"starts{len(self.tables)}")
+        return f"{table}[r + line]"
+
     def at(self, layout: Layout) -> tuple[str, Size]:
         """A walk's index at `row` and `column`, and its stride along a row."""
         group = self.site.group
@@ -92,8 +98,7 @@ class Planner(Product):
         assert walk is not None
         terms = self.size.terms("row", walk.select(range(len(outer))))
         if any(index != "row" and stride != 0 for index, stride in terms):  # dividing is slow
-            table = self.tables.setdefault(self.size.index(terms), f"starts{len(self.tables)}")
-            terms = [(f"{table}[r + line]", 1)]
+            terms = [(self.start_of_row(self.size.index(terms)), 1)]
         return self.size.index([*terms, ("column", walk.strides[-1])], walk.offset), walk.strides[-1]
 
     def streams(self) -> list[str]:
@@ -123,6 +128,20 @@ class Planner(Product):
             bodies.append((sweep, block.take()))
         return bodies
 
+    @functools.cached_property
+    def vector_finish(self) -> list[tuple[Sweep, list[Statement]]]:
+        """What follows the product, in vectors; or nothing, if some of it works only on single elements."""
+        try:
+            return self.finish(self.lanes) if self.lanes > 1 and self.columns != 1 else []
+        except NoVectorFormError:
+            return []
+
+    def planned(self, template: str, values: dict[str, Any], tasks: Size, helpers: dict[str, Plan]) -> Plan:
+        """A plan, with the work that it stands for."""
+        count, finish = self.node.count, step_work(self.site.group, self.lanes if self.vector_finish else 1)
+        work = count * (self.depth * (1 if self.lanes > 1 else SCALAR_WORK) + finish)
+        return Plan(template, values, tasks, work, 2 * count * self.depth, helpers)
+
     def plan(self) -> Plan:
         """The kernel, in blocks."""
         node, blocking, size = self.node, self.blocking, self.size
@@ -133,12 +152,9 @@ class Planner(Product):
         ]
         counts = {"matrix": self.stack, "line": self.lines, **dict(reversed(blocks) if blocking.rows_first else blocks)}
         digits = dict(zip(counts, size.digits("task", list(counts.values())), strict=True))
-        try:
-            finish = self.finish(lanes := self.lanes if self.columns != 1 else 1)
-        except NoVectorFormError:
-            finish = self.finish(lanes := 1)
+        finish = self.vector_finish or self.finish(1)
         ahead, streams = prefetching.for_later_tiles(self), self.streams()
-        fit = fitting.choose_fit(self, ahead, bool(streams), lanes > 1 and fitting.is_shallow(self))
+        fit = fitting.choose_fit(self, ahead, bool(streams), bool(self.vector_finish) and fitting.is_shallow(self))
         tiles, helpers = fitting.choose_tiles(self, fit, self.tile.columns)
         walk = self.walk(fit.turn or 1)
         values = {
@@ -170,10 +186,4 @@ class Planner(Product):
             "tables": self.tables,
             "finish": finish,
         }
-        work = node.count * (self.depth * (1 if self.lanes > 1 else SCALAR_WORK) + step_work(self.site.group, lanes))
-        return Plan("contraction", values, sizes.product(counts.values()), work, 2 * node.count * self.depth, helpers)
-
-
-def plan_contraction(site: Site) -> Plan:
-    """The kernel of a contraction and of what is fused after it."""
-    return Planner(site).plan()
+        return self.planned("contraction", values, sizes.product(counts.values()), helpers)

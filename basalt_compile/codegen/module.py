@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from basalt_compile.codegen import bands, contraction, describe, forest, loop, spelling, standalone  # noqa: F401
+from basalt_compile.codegen import describe, forest, loop, methods, spelling, standalone  # noqa: F401
 from basalt_compile.codegen.kernel import Plan, Site
 from basalt_compile.codegen.rendering import amalgamate, indented, render
 from basalt_compile.codegen.slices import Sliced, slice_step, window_offset
@@ -24,6 +24,7 @@ from basalt_compile.schedule.loops import Transfer
 from basalt_compile.schedule.memory import Temporary
 from basalt_compile.targets import Target
 
+KERNEL_HEADERS = [f"basalt_{name}.h" for name in ("scalar", "math", "gelu", "tile", "zeros", "sparse")]
 SHARED_PHASE_WORK = 1 << 17  # a phase with less stays on the calling thread
 SHARED_CALL_WORK = 1 << 20  # and so does every phase of a call with less
 # The compiler's effort is counted in bytes of tiles and routines, which have few loops to optimise.
@@ -94,7 +95,7 @@ class _Draft:
 def _plan(site: Site) -> Plan:
     group, node = site.group, site.group.members[0].node
     if group.contraction:
-        return bands.in_bands(site, contraction.plan_contraction(site))
+        return methods.plan_product(site)
     if node.op.family is Family.STANDALONE:
         return standalone.PLANNERS[node.op](site, node)
     return standalone.plan_fill(site) if group.closed else loop.plan_loop(site)
@@ -238,7 +239,7 @@ class Module:
         return render(
             "program.c.j2",
             target=self.target,
-            headers=amalgamate("basalt_scalar.h", "basalt_math.h", "basalt_gelu.h", "basalt_tile.h", "basalt_zeros.h"),
+            headers=amalgamate(*KERNEL_HEADERS),
             linkage="static" if whole else '__attribute__((visibility("hidden")))',
             helpers=[text for name, text in self.helpers.items() if name in called],
             declared=list(self.kernels.values()) if main and not whole else [],

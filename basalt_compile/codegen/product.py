@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from basalt_compile.codegen import tiling
 from basalt_compile.codegen.kernel import Site
+from basalt_compile.codegen.sparsity import follows_exp
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.layout import Layout
-from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
-from basalt_compile.ops.transcendental import exp
 from basalt_compile.passes.contractions import axes_of
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 
@@ -46,20 +46,24 @@ class Product:
         row_bytes = min(self.tile.columns, tiling.round_up(sizes.estimate(self.columns), self.lanes)) * self.itemsize
         self.passes = tiling.choose_passes(site.target, left_depth, right_depth, row_bytes)
         self.left_depth, self.right_depth = map(self._in_passes, (left_depth, right_depth))
-        self.blocking = self._blocking()
 
     def _in_passes(self, depth: Layout) -> Layout:
         walk = depth.reshaped(self.passes.axes)
         assert walk is not None
         return walk
 
-    def _blocking(self) -> tiling.Blocking:
-        # Rows that are a multiple of a name, such as pixels, are planned for one item; a bare name for a typical size.
+    @property
+    def typical_height(self) -> int:
+        """Rows that are a multiple of a name, such as pixels, are planned for one item; a bare name as typical."""
         rows = sizes.smallest(self.height)
-        rows = rows if rows >= 16 else min(sizes.estimate(self.height), sizes.TYPICAL_DIMENSION)
+        return rows if rows >= 16 else min(sizes.estimate(self.height), sizes.TYPICAL_DIMENSION)
+
+    @functools.cached_property
+    def blocking(self) -> tiling.Blocking:
+        """The part that one task computes in tiles."""
         extents = (
             sizes.smallest(self.stack * self.lines),
-            rows,
+            self.typical_height,
             sizes.estimate(self.depth),
             sizes.estimate(self.columns),
         )
@@ -110,14 +114,4 @@ class Product:
         """Whether tiles look for zeros at the ends of their rows, where a mask leaves them in attention's weights."""
         plain = self.lanes > 1 and not self.passes.nested and self.row_stride != 0
         worth = self.batch > 0 and sizes.estimate(self.depth) >= DEPTH_TO_SKIP and self.site.target.macros
-        return bool(plain and worth) and 1 in (self.steps[0], self.row_stride) and _follows_exp(self.left.source)
-
-
-def _follows_exp(node: Node) -> bool:
-    """Whether each element is computed from an exponential of its own, as in a softmax and in its gradient."""
-    waiting, seen = [node], set()
-    while waiting and (last := waiting.pop()).op is not exp:
-        if last.op.family in (Family.ELEMENTWISE, Family.VIEW) and last not in seen:
-            seen.add(last)
-            waiting += [operand for operand in last.inputs if operand.count == node.count]
-    return last.op is exp
+        return bool(plain and worth) and 1 in (self.steps[0], self.row_stride) and follows_exp(self.left.source)

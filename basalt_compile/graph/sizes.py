@@ -259,6 +259,12 @@ def smallest(size: Size) -> int:
     return max(with_names_at(size, 1), 1)
 
 
+def reaches(size: Size, least: int) -> Size:
+    """1 where size ≥ least, and otherwise 0. It is simply 1 if a batch of one is enough: use it only for speed."""
+    # The size appears once, so that an export's interval arithmetic can tell that this is at most 1.
+    return 1 if smallest(size) >= least else 1 - 1 // (1 + size // least)
+
+
 def names_in(size: Size) -> set[str]:
     """The named dimensions on which `size` depends."""
     names: set[str] = set()

@@ -46,9 +46,7 @@ def is_streamed(left_depth: Layout) -> bool:
 
 def _pays_to_pack(rows: Shape, tile: Tile) -> Size:
     """1 where the rows read each panel often enough to pay for packing it in every call, and otherwise 0."""
-    height, enough = sizes.product(rows), math.ceil(REUSE_TO_PACK * tile.columns)
-    # The height appears once, so that an export's interval arithmetic can tell that this is at most 1.
-    return 1 if sizes.smallest(height) >= enough else 1 - 1 // (1 + height // enough)
+    return sizes.reaches(sizes.product(rows), math.ceil(REUSE_TO_PACK * tile.columns))
 
 
 def narrow_contractions(computation: Computation, options: Options) -> Computation:

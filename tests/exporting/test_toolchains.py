@@ -89,6 +89,20 @@ def test_portable_code_uses_whatever_vectors_the_flags_allow(tmp_path):
         self_test(folder, *STRICT, "-O2", "-mavx2", "-mfma", compiler=needs_program("clang"))
 
 
+def test_strips_are_strict_c99(tmp_path):
+    if "#define __AVX2__ " not in toolchain().macros:
+        pytest.skip("needs a CPU with AVX2")
+    x = bc.input("x", ("batch", 70))
+    result = bc.relu(x @ models.weight(70, 128)) @ models.weight(128, 64)
+    optimizer = bc.optim.SGD(bc.Graph([x], result).parameters(), lr=0.01)
+    step = bc.compile([x], [(result * result).mean(), result], optimizer=optimizer)
+    folder = step.export(tmp_path, name="relu", target="avx2", max_dims={"batch": 70})
+    assert "uint64_t needed =" in (folder / "relu.c").read_text()
+    self_test(folder, *STRICT, "-O0", "-march=native", "-DBASALT_PLAIN_C")
+    for compiler in ("gcc", "clang"):
+        self_test(folder, *STRICT, "-O3", "-march=native", compiler=needs_program(compiler))
+
+
 def test_c99_without_gnu_vectors(folder):
     self_test(folder, "-O0", *STRICT, "-DBASALT_PLAIN_C")
 

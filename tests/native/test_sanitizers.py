@@ -119,6 +119,18 @@ def test_bands_and_optional_packing_stay_within_their_operands(batch, tmp_path, 
     assert_runs_clean(function, [rng.standard_normal((batch, 131), "f")], MEMORY, tmp_path, calls=2)
 
 
+@pytest.mark.parametrize("batch", [0, 33, 203])
+def test_strips_stay_within_their_operands(batch, tmp_path, monkeypatch, rng):
+    monkeypatch.setenv("CC", needs_program("gcc"))
+    x = bc.input("x", ("n", 131))
+    weights = [bc.parameter(rng.standard_normal(shape) / 10) for shape in ((131, 205), (205, 176), (176, 75))]
+    y = bc.relu(bc.relu(x @ weights[0]) @ weights[1]) @ weights[2]
+    with program.using(target=TARGETS["avx2"]):
+        function = bc.compile([x], [(y * y).sum(), y], optimizer=bc.optim.Adam(weights))
+    assert function.source.count("uint64_t needed =") == 6
+    assert_runs_clean(function, [rng.standard_normal((batch, 131), "f")], MEMORY, tmp_path, calls=2)
+
+
 @pytest.mark.parametrize("length", [17, 50])
 def test_looking_for_masked_weights_reads_only_the_operands(length, tmp_path, monkeypatch, rng):
     monkeypatch.setenv("CC", needs_program("gcc"))

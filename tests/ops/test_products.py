@@ -49,17 +49,17 @@ def test_weight_gradients_whose_rows_crowd_the_cache(target, depth, rows, column
     np.testing.assert_array_equal(function(left, right), left[:, -rows:].T @ right)
 
 
-def momentum_step(target, batch, rows, columns, rng):
+def momentum_step(target, batch, rows, columns, rng, rectified=False):
     """A function that gives `x @ w` and steps `w` by the gradient `x.T @ g`, and a check of one call of it."""
     x, g = bc.input("x", (batch, rows)), bc.input("g", (batch, columns))
     w, velocity = (bc.parameter(integers(rng, rows, columns)) for _ in range(2))
-    moved = x.T @ g - velocity
+    moved = x.T @ (bc.where(g <= 0, 0, g) if rectified else g) - velocity
     with program.using(target=target):
         function = bc.compile([x, g], x @ w, updates={velocity: moved, w: bc.clip(w - moved, -9, 9)})
 
     def check(count):
         left, right, start = integers(rng, count, rows), integers(rng, count, columns), w.numpy()
-        wanted = left.T @ right - velocity.numpy()
+        wanted = left.T @ (np.maximum(right, 0) if rectified else right) - velocity.numpy()
         np.testing.assert_array_equal(function(left, right), left @ start)
         np.testing.assert_array_equal(velocity.numpy(), wanted)
         np.testing.assert_array_equal(w.numpy(), np.clip(start - wanted, -9, 9))
