@@ -21,7 +21,8 @@ from basalt_compile.passes.reductions import ENOUGH_TASKS, with_leading_part
 from basalt_compile.targets import SCALAR_TILE, Tile
 
 LONG_DEPTH = 2048
-SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1 whatever its strides
+SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1
+WAY_BYTES = 4096  # addresses so far apart share a set of L1
 REUSE_TO_PACK = 2.5  # rows for each column of a panel: with fewer, a copy costs more than reading in place
 DEPTH_TO_HALVE = 4  # steps for each row: the weight must outweigh the result, which is then written twice
 HALVED_WEIGHT_BYTES = 1 << 18  # a smaller one moves between cores in less time than another kernel takes
@@ -42,6 +43,11 @@ def is_streamed(left_depth: Layout) -> bool:
     return (
         len(walk.shape) == 1 and sizes.estimate(walk.count) >= STREAMED_DEPTH and sizes.estimate(walk.strides[0]) >= 16
     )
+
+
+def _stays_in_l1(steps: Size, stride_bytes: Size) -> bool:
+    """Whether a panel's steps fit L1. The larger the power of two in their stride, the fewer of its sets they use."""
+    return sizes.smallest(steps) * math.gcd(sizes.estimate(stride_bytes), WAY_BYTES) <= SMALL_OPERAND_BYTES
 
 
 def _pays_to_pack(rows: Shape, tile: Tile) -> Size:
@@ -146,6 +152,7 @@ def tile_contractions(computation: Computation, options: Options) -> Computation
         loadable = isinstance(width, int) and width % lanes == 0 and access.layout.strides[-1] == 1
         length = sizes.estimate(sizes.product(depth))
         small = length * sizes.estimate(width) * b.dtype.itemsize <= SMALL_OPERAND_BYTES
+        small = small and (not depth or _stays_in_l1(depth[-1], access.layout.strides[-2] * b.dtype.itemsize))
         one_panel = sizes.estimate(width) <= tile.columns
         # Short passes read a streamed operand well where it lies, or copy it bit by bit.
         short = isinstance(sizes.product(depth), int) and length <= options.target.streamed_pass * STREAMED_PASSES

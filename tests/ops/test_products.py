@@ -88,6 +88,16 @@ def test_a_trained_weight_is_packed_only_for_a_large_batch(rng):
     assert function.memory.workspace_bytes(n=8) < 256 * 512 * 4 <= function.memory.workspace_bytes(n=160)
 
 
+@pytest.mark.parametrize(("stride", "packed"), [(384, True), (400, False)])
+def test_a_small_operand_is_packed_if_its_rows_crowd_the_cache(stride, packed, rng):
+    x, w = bc.input("x", (128, 128)), bc.input("w", (128, stride))
+    with program.using(target=TARGETS["avx2"]):
+        function = bc.compile([x, w], x @ w[:, 32:64])
+    assert ("/* pack(" in function.source) == packed
+    left, right = integers(rng, *x.shape), integers(rng, *w.shape)
+    np.testing.assert_array_equal(function(left, right), left @ right[:, 32:64])
+
+
 @each_target
 def test_a_stack_of_inputs_is_packed_for_many_named_rows(target, rng):
     x, w = bc.input("x", (3, "n", 150)), bc.input("w", (3, 150, 160))
