@@ -32,7 +32,7 @@ class Target:
     strip_vectors: range = range(0)  # the widths of strips, which skip a relu's zeros; none where they were not timed
     flags: tuple[str, ...] = ()  # what a compiler needs to use the instructions
     macros: tuple[str, ...] = ()  # what it then defines
-    broad_tile: Tile | None = None  # for whole panels only; it is done in strips of the C compiler's widest vectors
+    broad_tile: Tile | None = None  # for whole panels only; it is done in the C compiler's widest vectors
     narrow_tile: Tile | None = None  # for less than two of its panels: on more, it was measured to be slower
 
     def tile_for(self, columns: int) -> Tile:

@@ -4,16 +4,16 @@
 
 #include "basalt_tile.h"
 
-INLINE uint64_t all_steps(isize length) { return length < 64 ? ((uint64_t)1 << length) - 1 : UINT64_MAX; }
+INLINE uint64_t low_bits_set(isize count) { return count < 64 ? ((uint64_t)1 << count) - 1 : UINT64_MAX; }
 
-INLINE isize first_step(uint64_t steps)
+INLINE isize lowest_set_bit(uint64_t bits)
 {
 #if SIMD_GNU
-    return __builtin_ctzll(steps);
+    return __builtin_ctzll(bits);
 #else
-    isize step = 0;
-    while (!(steps >> step & 1)) step++;
-    return step;
+    isize place = 0;
+    while (!(bits >> place & 1)) place++;
+    return place;
 #endif
 }
 

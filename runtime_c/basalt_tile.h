@@ -103,6 +103,13 @@ INLINE void copy_panel(float *restrict to, isize width, const float *from, isize
     }
 }
 
+/* Ends a round of a very deep product's passes. The totals lie `offset` after the sums, and both then hold them. */
+HELPER NOINLINE void add_round_to_totals(float *sums, isize offset, isize rows, isize live, isize stride, int first)
+{
+    for (; rows > 0; rows--, sums += stride)
+        for (isize c = 0; c < live; c++) sums[offset + c] = sums[c] += first ? 0 : sums[offset + c];
+}
+
 /* Where tile number `turn` of a pass starts to fetch its share of a packed panel, at `step_bytes` for each step. */
 INLINE uintptr_t share_of_panel(uintptr_t panel, const struct depth *depth, size_t row_bytes, isize turn, size_t step_bytes)
 {

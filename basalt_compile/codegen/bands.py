@@ -15,7 +15,7 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.schedule.homes import External
 
-SMALL_BATCH = 64  # steps of depth: with more, a panel is worth keeping in L1. No such product is streamed
+SMALL_BATCH = 64  # steps of depth: with more, a panel is worth keeping in L1
 
 
 class Bands(Planner):

@@ -13,6 +13,7 @@ from basalt_compile.codegen import fitting, prefetching, spelling
 from basalt_compile.codegen.kernel import SCALAR_WORK, Loop, Plan, Site
 from basalt_compile.codegen.prefetching import CACHE_LINE
 from basalt_compile.codegen.product import Product
+from basalt_compile.codegen.rounds import Rounds
 from basalt_compile.codegen.statements import Block, NoVectorFormError, Statement, Sweep, Value, step_work, sweeps
 from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout, axes_between
@@ -136,6 +137,11 @@ class Planner(Product):
         except NoVectorFormError:
             return []
 
+    def spelled(self, rounds: Rounds) -> dict[str, Any]:
+        """Rounds, for a template. Where none are ever needed, `needed` is empty."""
+        needed = "" if rounds.needed == 0 else f"{self.size(self.depth)} > {rounds.steps}"
+        return {**vars(rounds), "needed": needed, "block": self.size(rounds.block), "kept": rounds.kept}
+
     def planned(self, template: str, values: dict[str, Any], tasks: Size, helpers: dict[str, Plan]) -> Plan:
         """A plan, with the work that it stands for."""
         count, finish = self.node.count, step_work(self.site.group, self.lanes if self.vector_finish else 1)
@@ -144,10 +150,10 @@ class Planner(Product):
 
     def plan(self) -> Plan:
         """The kernel, in blocks."""
-        node, blocking, size = self.node, self.blocking, self.size
+        node, blocking, rounds, size = self.node, self.blocking, self.rounds, self.size
         operands = {"left": self.row(), "right": self.panel("left_edge")}
         blocks = [
-            ("row_block", sizes.ceil_divide(self.height, blocking.rows)),
+            ("row_block", rounds.blocks(self.height)),
             ("column_block", sizes.ceil_divide(self.columns, blocking.columns)),
         ]
         counts = {"matrix": self.stack, "line": self.lines, **dict(reversed(blocks) if blocking.rows_first else blocks)}
@@ -164,8 +170,9 @@ class Planner(Product):
             "tile": self.tile,
             "blocking": blocking,
             "passes": self.passes,
+            "rounds": self.spelled(rounds),
             "matrix": digits["matrix"],
-            "first_row": size.index([(digits["line"], self.height), (digits["row_block"], blocking.rows)]),
+            "first_row": size.index([(digits["line"], self.height), (digits["row_block"], rounds.block)]),
             "end_row": size.index([(digits["line"], self.height)], self.height),
             "first_column": size.index([(digits["column_block"], blocking.columns)]),
             "stacked": self.stack != 1,

@@ -7,15 +7,15 @@ import math
 
 from basalt_compile.codegen import tiling
 from basalt_compile.codegen.kernel import Site
-from basalt_compile.codegen.sparsity import follows_exp
+from basalt_compile.codegen.rounds import Rounds, choose_rounds
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.sizes import Size
-from basalt_compile.passes.contractions import axes_of
+from basalt_compile.passes.contractions import CROWDED_STRIDE, axes_of, keeps_passes_short
 from basalt_compile.passes.reductions import ENOUGH_TASKS
+from basalt_compile.passes.sparsity import follows_exp
 
 REUSE_TO_COPY = 12  # tiles that read a panel
-CROWDED_STRIDE = 512  # bytes: multiples of it fall into an eighth of L1's sets, or fewer
 PANELS_TO_COPY = 4  # that each of the left operand's rows meets
 DEPTH_TO_SKIP = 32  # steps: two stretches; see runtime_c/basalt_zeros.h
 
@@ -44,7 +44,7 @@ class Product:
             (step,), copies = right_depth.strides, self.spare.layout.shape[self.batch]
             right_depth = Layout(right_depth.shape, (step + copies * (self.tile.columns - step),))
         row_bytes = min(self.tile.columns, tiling.round_up(sizes.estimate(self.columns), self.lanes)) * self.itemsize
-        self.passes = tiling.choose_passes(site.target, left_depth, right_depth, row_bytes)
+        self.passes = tiling.choose_passes(site.target, self.node, left_depth, right_depth, row_bytes)
         self.left_depth, self.right_depth = map(self._in_passes, (left_depth, right_depth))
 
     def _in_passes(self, depth: Layout) -> Layout:
@@ -71,6 +71,14 @@ class Product:
             return tiling.choose_blocking(self.site.target, self.tile, self.itemsize, extents, self.passes.single)
         tasks = min(math.ceil(2 * ENOUGH_TASKS * self.site.share), ENOUGH_TASKS)
         return tiling.streamed_blocking(self.site.target, self.tile, self.itemsize, extents, tasks)
+
+    @property
+    def rounds(self) -> Rounds:
+        """How the tiles' passes are added up. Only those that stay short ever need more than one round."""
+        target, blocking = self.site.target, self.blocking
+        depth = self.depth if self.passes.streamed and keeps_passes_short(target, self.node) else 0
+        room = target.streamed_block_bytes // self.itemsize // blocking.columns
+        return choose_rounds(depth, target.streamed_pass, blocking.rows, room, self.tile.rows)
 
     @property
     def steps(self) -> tuple[Size, Size]:

@@ -14,13 +14,14 @@ import math
 
 from basalt_compile.codegen.contraction import Planner
 from basalt_compile.codegen.kernel import Plan, Site
-from basalt_compile.codegen.sparsity import is_rectified
+from basalt_compile.codegen.rounds import choose_rounds
 from basalt_compile.codegen.statements import Block, Value
 from basalt_compile.codegen.tiling import round_up
 from basalt_compile.graph import sizes
 from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.contractions import SMALL_OPERAND_BYTES
 from basalt_compile.passes.reductions import ENOUGH_TASKS
+from basalt_compile.passes.sparsity import is_rectified
 
 PASS = 64  # steps: the bits of an integer; see runtime_c/basalt_sparse.h
 LEAST_DEPTH = 32  # steps
@@ -66,7 +67,7 @@ class Strips(Planner):
     def suits(self) -> Size:
         """1 where it is one large matrix whose operands lie well for strips, and one of them is rectified."""
         plain = self.stack == 1 and len(self.passes.axes) == 1 and isinstance(self.extent, int) and self.width
-        lies_well = self.spacing == 1 and self.lines == 1 if self.upright else 1 in (self.sparse_step, self.spacing)
+        lies_well = (self.spacing == 1 and self.lines == 1) if self.upright else 1 in (self.sparse_step, self.spacing)
         sparse = self.right if self.upright else self.left
         if not (plain and lies_well and is_rectified(sparse.source) and self.vector_finish):
             return 0
@@ -88,29 +89,31 @@ class Strips(Planner):
         """The product at `column` of the current row."""
         return block.define("vec_load(from + (column - first_column))", self.node.dtype, True)
 
-    def _block(self, spans: int) -> int:
+    def _block(self, spans: int, room: int) -> int:
         """The strips of one task: as many as fit the stack, if that leaves enough tasks to share evenly."""
-        strips = sizes.estimate(self.columns) if self.upright else self.typical_height
-        room = self.site.target.streamed_block_bytes // self.itemsize // self.width // self.lanes * self.lanes
+        least = LEAST_STRIPS * (2 if self.copied else 1)
+        strips = max(sizes.estimate(self.columns) if self.upright else self.typical_height, least)
         blocks, others = -(-strips // room), spans * sizes.smallest(self.lines)
-        wanted, most = math.ceil(ENOUGH_TASKS * self.site.share), strips // (LEAST_STRIPS * (1 + self.copied))
-        while blocks < most and (blocks * others < wanted or blocks * others % 2):
+        wanted = math.ceil(ENOUGH_TASKS * self.site.share)
+        while blocks < strips // least and (blocks * others < wanted or blocks * others % 2):
             blocks += 1
         return round_up(-(-strips // blocks), self.lanes if self.upright else 1)
 
     def plan(self) -> Plan:
         """The kernel."""
         size, width, spans = self.size, self.width, -(-self.reach // self.width)
-        block = self._block(spans)
-        sides = [("block", sizes.ceil_divide(self.strips, block)), ("span", spans)]
+        room = self.site.target.streamed_block_bytes // self.itemsize // width // self.lanes * self.lanes
+        block = self._block(spans, room)
+        rounds = choose_rounds(self.depth, PASS, block, room, self.lanes)
+        sides = [("block", rounds.blocks(self.strips)), ("span", spans)]
         counts = {"line": self.lines, **dict(reversed(sides) if self.upright else sides)}  # threads share out rows
         digits = dict(zip(counts, size.digits("task", list(counts.values())), strict=True))
         places = range(0, width, self.lanes)
         offsets = [size(at // self.piece * self.apart + at % self.piece) for at in places]
         if self.copied:
-            name, strip = f"strip_{width}", {"offsets": places, "dense_step": width}
+            name, strip = f"strip{width}", {"offsets": places, "dense_step": width}
         else:
-            name = f"strip_{width}_r{self.dense_step}p{self.apart}"
+            name = f"strip{width}_r{self.dense_step}p{self.apart}"
             strip = {"offsets": offsets, "dense_step": self.dense_step}
         column = self.panel("column") + f" + column % {self.tile.columns}" * self.packed
         values = {
@@ -118,8 +121,9 @@ class Strips(Planner):
             "width": width,
             "block": block,
             "pass": PASS,
+            "rounds": self.spelled(rounds),
             "strip": name,
-            "first_strip": size.index([(digits["line"], self.height), (digits["block"], block)]),
+            "first_strip": size.index([(digits["line"], self.height), (digits["block"], rounds.block)]),
             "end_strip": size.index([(digits["line"], self.height)], self.strips),
             "first": size.index([(digits["span"], width)]),
             "extent": self.extent,

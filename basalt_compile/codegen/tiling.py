@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from basalt_compile.codegen.kernel import TASK_WORK
 from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout, axes_between
+from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
-from basalt_compile.passes.contractions import STREAMED_PASSES, is_streamed
+from basalt_compile.passes.contractions import STREAMED_PASSES, is_streamed, keeps_passes_short
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.targets import Target, Tile
 
@@ -45,18 +46,19 @@ class Passes:
         return self.blocked == 0 and self.axes[0] == self.block
 
 
-def choose_passes(target: Target, left: Layout, right: Layout, row_bytes: int) -> Passes:
+def choose_passes(target: Target, node: Node, left: Layout, right: Layout, row_bytes: int) -> Passes:
     """Cut the depth, as both operands walk it, so that a pass over one panel stays in cache."""
     axes = axes_between([*left.cuts(), *right.cuts(), left.count]) or (1,)
     far = any(sizes.estimate(stride) >= FAR_STRIDE for layout in (left, right) for stride in layout.strides[-1:])
     limit = min(target.panel_bytes // row_bytes, LONGEST_PASS) // (2 if far else 1)
-    streamed = len(axes) == 1 and is_streamed(left)
+    streamed = len(axes) == 1 and is_streamed(target, node, left)
     nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= limit
     blocked = len(axes) - 1 - nested
     length = axes[blocked]
     block: Size = limit // sizes.estimate(axes[-1]) if nested else limit
     if streamed:
-        block = sizes.minimum(block, sizes.maximum(target.streamed_pass, length // STREAMED_PASSES))
+        grown = 0 if keeps_passes_short(target, node) else length // STREAMED_PASSES
+        block = sizes.minimum(block, sizes.maximum(target.streamed_pass, grown))
     if isinstance(length, int) and isinstance(block, int):  # passes of one length, and of whole turns
         block = min(round_up(-(-length // -(-length // block)), 1 if nested else LONG_TURN), length)
     return Passes(axes, blocked, block, streamed)

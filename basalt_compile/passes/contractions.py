@@ -18,16 +18,19 @@ from basalt_compile.passes.access import Accesses
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 from basalt_compile.passes.reductions import ENOUGH_TASKS, with_leading_part
-from basalt_compile.targets import SCALAR_TILE, Tile
+from basalt_compile.passes.sparsity import is_rectified
+from basalt_compile.targets import SCALAR_TILE, Target, Tile
 
 LONG_DEPTH = 2048
 SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1
 WAY_BYTES = 4096  # addresses so far apart share a set of L1
+CROWDED_STRIDE = 512  # bytes: multiples of it fall into an eighth of L1's sets, or fewer
 REUSE_TO_PACK = 2.5  # rows for each column of a panel: with fewer, a copy costs more than reading in place
 DEPTH_TO_HALVE = 4  # steps for each row: the weight must outweigh the result, which is then written twice
 HALVED_WEIGHT_BYTES = 1 << 18  # a smaller one moves between cores in less time than another kernel takes
 STREAMED_DEPTH = 512  # steps: operands so deep come from beyond L2
-STREAMED_PASSES = 512  # adding up more would cost precision, so the passes grow instead
+SMALL_GRADIENT_BYTES = 1 << 20  # the update of a larger weight needs long passes, in which to prefetch it
+STREAMED_PASSES = 512  # adding up more would cost precision, so the passes grow, or are added up in rounds
 
 
 def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
@@ -37,17 +40,27 @@ def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
     return a.shape[:batch], a.shape[batch:kept], a.shape[kept:], node.shape[kept:]
 
 
-def is_streamed(left_depth: Layout) -> bool:
+def keeps_passes_short(target: Target, node: Node) -> bool:
+    """Whether a streamed product takes `streamed_pass` steps at a time however deep it is, so that it can copy them."""
+    return bool(target.copied_rows) and node.dtype == dtypes.FLOAT32 and sizes.product(axes_of(node)[0]) == 1
+
+
+def is_streamed(target: Target, node: Node, left_depth: Layout) -> bool:
     """Whether the depth is long, and each step is a row of the left operand, as the batch is in a weight's gradient."""
-    walk = left_depth.coalesced()
-    return (
-        len(walk.shape) == 1 and sizes.estimate(walk.count) >= STREAMED_DEPTH and sizes.estimate(walk.strides[0]) >= 16
-    )
+    walk, itemsize = left_depth.coalesced(), node.dtype.itemsize
+    if len(walk.shape) != 1 or sizes.estimate(walk.strides[0]) < 16:
+        return False
+    # Copying pays sooner if the steps crowd L1. A named batch may be large; if not, only a large weight loses by it.
+    crowded = walk.strides[0] * itemsize % CROWDED_STRIDE == 0
+    open_ended = not isinstance(walk.count, int) and sizes.estimate(node.count) * itemsize <= SMALL_GRADIENT_BYTES
+    least = target.streamed_pass + 1 if keeps_passes_short(target, node) and (crowded or open_ended) else STREAMED_DEPTH
+    return sizes.estimate(walk.count) >= least
 
 
-def _stays_in_l1(steps: Size, stride_bytes: Size) -> bool:
-    """Whether a panel's steps fit L1. The larger the power of two in their stride, the fewer of its sets they use."""
-    return sizes.smallest(steps) * math.gcd(sizes.estimate(stride_bytes), WAY_BYTES) <= SMALL_OPERAND_BYTES
+def _crowds_l1(steps: Size, stride_bytes: Size) -> bool:
+    """Whether a panel's steps outnumber the lines of L1 that their stride lets them use."""
+    apart = math.gcd(stride_bytes, WAY_BYTES) if isinstance(stride_bytes, int) and stride_bytes else 0
+    return sizes.smallest(steps) * apart > SMALL_OPERAND_BYTES
 
 
 def _pays_to_pack(rows: Shape, tile: Tile) -> Size:
@@ -136,28 +149,29 @@ def _tiled(node: Node, flat: Node, tile: Tile, packing: Size) -> Node:
 
 def tile_contractions(computation: Computation, options: Options) -> Computation:
     """Give each contraction a tile, and a right operand whose columns load as whole vectors."""
-    accesses, frozen = Accesses(), frozen_nodes(computation, options)
+    target, accesses, frozen = options.target, Accesses(), frozen_nodes(computation, options)
 
     def rule(node: Node) -> Node:
         if node.op is not CONTRACT:
             return node
         (a, b), (batch, rows, depth, columns) = node.inputs, axes_of(node)
         width, vectors = sizes.product(columns), node.dtype == dtypes.FLOAT32
-        tile = options.target.tile_for(sizes.estimate(width)) if vectors else SCALAR_TILE
-        if vectors and (broad := options.target.broad_tile) and width % broad.columns == 0:
+        tile = target.tile_for(sizes.estimate(width)) if vectors else SCALAR_TILE
+        if vectors and (broad := target.broad_tile) and width % broad.columns == 0:
             tile = broad
-        lanes = options.target.lanes if vectors else 1
+        lanes = target.lanes if vectors else 1
         flat = views.reshape(b, (*batch, *depth, width))
         access = accesses[flat]
         loadable = isinstance(width, int) and width % lanes == 0 and access.layout.strides[-1] == 1
         length = sizes.estimate(sizes.product(depth))
         small = length * sizes.estimate(width) * b.dtype.itemsize <= SMALL_OPERAND_BYTES
-        small = small and (not depth or _stays_in_l1(depth[-1], access.layout.strides[-2] * b.dtype.itemsize))
+        small = small and not (depth and _crowds_l1(depth[-1], access.layout.strides[-2] * b.dtype.itemsize))
         one_panel = sizes.estimate(width) <= tile.columns
-        # Short passes read a streamed operand well where it lies, or copy it bit by bit.
-        short = isinstance(sizes.product(depth), int) and length <= options.target.streamed_pass * STREAMED_PASSES
+        # Short passes read a streamed operand well where it lies, or copy it bit by bit; strips do neither.
+        few = isinstance(sizes.product(depth), int) and length <= target.streamed_pass * STREAMED_PASSES
+        short = (few or keeps_passes_short(target, node)) and not (target.strip_vectors and is_rectified(b))
         left_depth = accesses[a].layout.select(range(len(batch + rows), a.rank))
-        streamed = short and vectors and options.target.macros and is_streamed(left_depth)
+        streamed = short and vectors and target.macros and is_streamed(target, node, left_depth)
         if loadable and (small or one_panel or (streamed and not frozen(b))):
             return _tiled(node, flat, tile, 0)
         return _tiled(node, flat, tile, _pays_to_pack(rows, tile) if loadable and not frozen(b) else 1)

@@ -93,7 +93,7 @@ def test_strips_are_strict_c99(tmp_path):
     if "#define __AVX2__ " not in toolchain().macros:
         pytest.skip("needs a CPU with AVX2")
     x = bc.input("x", ("batch", 70))
-    result = bc.relu(x @ models.weight(70, 128)) @ models.weight(128, 64)
+    result = bc.relu(x @ models.weight(70, 128)) @ models.weight(128, 75)
     optimizer = bc.optim.SGD(bc.Graph([x], result).parameters(), lr=0.01)
     step = bc.compile([x], [(result * result).mean(), result], optimizer=optimizer)
     folder = step.export(tmp_path, name="relu", target="avx2", max_dims={"batch": 70})

@@ -131,6 +131,16 @@ def test_strips_stay_within_their_operands(batch, tmp_path, monkeypatch, rng):
     assert_runs_clean(function, [rng.standard_normal((batch, 131), "f")], MEMORY, tmp_path, calls=2)
 
 
+def test_the_totals_of_rounds_stay_within_a_task_s_sums(tmp_path, monkeypatch, rng):
+    monkeypatch.setenv("CC", needs_program("gcc"))
+    x = bc.input("x", ("n", 128))
+    with program.using(target=TARGETS["avx2"]):
+        function = bc.compile([x], [x[:, :123].T @ bc.relu(x), x.T @ x[:, :70], x[:, :2].T @ x])
+    assert "    add_round_to_totals(" in function.source
+    assert "uint64_t needed =" in function.source
+    assert_runs_clean(function, [rng.standard_normal((33_000, 128), "f")], MEMORY, tmp_path, calls=1)
+
+
 @pytest.mark.parametrize("length", [17, 50])
 def test_looking_for_masked_weights_reads_only_the_operands(length, tmp_path, monkeypatch, rng):
     monkeypatch.setenv("CC", needs_program("gcc"))

@@ -39,14 +39,17 @@ def test_any_number_of_steps_may_be_left_over(target, rng):
 
 
 @each_target
-@pytest.mark.parametrize(("depth", "rows", "columns"), [(1024, 512, 512), (515, 505, 522), (700, 640, 328)])
+@pytest.mark.parametrize(
+    ("depth", "rows", "columns"), [(1024, 512, 512), (515, 505, 522), (700, 640, 328), (65, 512, 512), ("n", 505, 522)]
+)
 def test_weight_gradients_whose_rows_crowd_the_cache(target, depth, rows, columns, rng):
     x, y = bc.input("x", (depth, -(-rows // 128) * 128)), bc.input("y", (depth, columns))
     with program.using(target=target):
         function = bc.compile([x, y], x[:, -rows:].T @ y)
     assert ("left_copy" in function.source) == bool(target.copied_rows)
-    left, right = integers(rng, *x.shape), integers(rng, *y.shape)
-    np.testing.assert_array_equal(function(left, right), left[:, -rows:].T @ right)
+    for count in (0, 1, 63, 64, 65, 700) if depth == "n" else (depth,):
+        left, right = integers(rng, count, x.shape[1]), integers(rng, count, columns)
+        np.testing.assert_array_equal(function(left, right), left[:, -rows:].T @ right)
 
 
 def momentum_step(target, batch, rows, columns, rng, rectified=False):

@@ -66,6 +66,34 @@ def test_named_sizes_on_both_sides_of_every_choice(rows, depth, rng):
         check(integers(rng, height, length), integers(rng, length, 160))
 
 
+@pytest.mark.parametrize("depth", [70_001, "n"])
+def test_a_very_deep_product_is_added_up_in_rounds(depth, rng):
+    a, b = bc.input("a", (depth, 139)), bc.input("b", (depth, 64))
+    function = compiled([a, b], [bc.relu(a).T @ b, a.T @ bc.relu(b), a.T @ b, a[:, :3].T @ b[:, :21]])
+    assert in_strips(function) == 2
+    for count in (32768, 32769, 65536, 70_001) if depth == "n" else (depth,):
+        x, y = integers(rng, count, 139), integers(rng, count, 64)
+        wanted = [np.maximum(x, 0).T @ y, x.T @ np.maximum(y, 0), x.T @ y, x[:, :3].T @ y[:, :21]]
+        for got, each in zip(function(x, y), wanted, strict=True):
+            np.testing.assert_array_equal(got, each)
+
+
+@pytest.mark.parametrize("activation", [bc.relu, bc.abs])
+def test_tasks_take_fewer_rows_where_the_totals_would_not_fit(activation, rng):
+    x, rows = bc.input("x", ("n", 384)), integers(rng, 32_800, 384)
+    function = compiled([x], bc.concatenate([x, x], 1).T @ activation(x))
+    assert "size_min(384 - first_strip, (" in function.source or "size_min(768 - first_row, (" in function.source
+    wanted = rows.T @ (np.maximum(rows, 0) if activation is bc.relu else np.abs(rows))
+    np.testing.assert_array_equal(function(rows), np.tile(wanted, (2, 1)))
+
+
+def test_very_deep_strips_keep_their_precision():
+    x, rows = bc.input("x", ("n", 64)), np.full((1_000_003, 64), 0.1, np.float32)
+    function = compiled([x], x.T @ bc.relu(x))
+    assert in_strips(function)
+    np.testing.assert_allclose(function(rows), len(rows) * float(rows[0, 0]) ** 2, rtol=1e-5)
+
+
 @pytest.mark.parametrize("batch", [128, "n"])
 def test_a_relu_layer_is_updated_in_strips(batch, rng):
     function, check = momentum_step(AVX2, batch, 777, 300, rng, rectified=True)
