@@ -19,7 +19,7 @@ from basalt_compile.codegen.statements import Block, Value
 from basalt_compile.codegen.tiling import round_up
 from basalt_compile.graph import sizes
 from basalt_compile.graph.sizes import Size
-from basalt_compile.passes.contractions import SMALL_OPERAND_BYTES
+from basalt_compile.passes.contractions import SMALL_OPERAND_BYTES, STREAMED_DEPTH
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.passes.sparsity import is_rectified
 
@@ -53,10 +53,11 @@ class Strips(Planner):
     def width(self) -> int:
         """The width that covers the extent in the fewest loads; or 0 if all waste too much."""
 
-        def loads(width: int) -> int:
+        def loads(width: int) -> float:
             spans = -(-self.reach // width)
             # Two threads that share a span of upright strips would write neighbouring cache lines.
-            return (round_up(spans, 2) if self.upright and spans > 1 else spans) * (width + self.lanes)
+            shared = self.upright and spans > 1 and spans % 2
+            return (spans + shared / 2) * (width + self.lanes)
 
         widths = [vectors * self.lanes for vectors in self.site.target.strip_vectors]
         whole = [width for width in widths if width % self.piece == 0 and width <= self.reach]
@@ -121,6 +122,7 @@ class Strips(Planner):
             "width": width,
             "block": block,
             "pass": PASS,
+            "streamed_depth": STREAMED_DEPTH,
             "rounds": self.spelled(rounds),
             "strip": name,
             "first_strip": size.index([(digits["line"], self.height), (digits["block"], rounds.block)]),
