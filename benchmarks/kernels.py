@@ -1,6 +1,7 @@
 """Basalt against the machine and itself: the FMA peak, zeros, subnormals, and the growth of compile time."""
 
 import functools
+import itertools
 import os
 import statistics
 import tempfile
@@ -51,9 +52,9 @@ def late_in_training(steps=6000):
 
 
 def compile_seconds(layers):
-    """Every layer has a width of its own, so that no two share a kernel."""
-    x, widths = bc.input("x", ("batch", 16)), range(16, 17 + layers)
-    net = nn.Sequential(*(nn.Sequential(nn.Linear(width, width + 1), nn.ReLU()) for width in widths[:-1]))
+    """Each layer has its own width, so that no two share a kernel. Any depth spans the same widths, and so methods."""
+    x, widths = bc.input("x", ("batch", 16)), range(16, 97, 80 // layers)
+    net = nn.Sequential(*(nn.Sequential(nn.Linear(*pair), nn.ReLU()) for pair in itertools.pairwise(widths)))
     start = time.perf_counter()
     bc.compile([x], net(x).mean(), optimizer=optim.AdamW(net.parameters()))
     return time.perf_counter() - start
