@@ -6,6 +6,8 @@ added up across its columns, and then finished in the order in which the weight 
 
 from __future__ import annotations
 
+import functools
+
 from basalt_compile.codegen import fitting
 from basalt_compile.codegen.contraction import Planner
 from basalt_compile.codegen.kernel import TASK_WORK, Plan
@@ -21,7 +23,7 @@ SMALL_BATCH = 64  # steps of depth: with more, a panel is worth keeping in L1
 class Bands(Planner):
     """Plans a product in bands."""
 
-    @property
+    @functools.cached_property
     def suits(self) -> Size:
         """1 where it is one matrix of small depth, which updates a variable in the order in which that lies."""
         homes = (self.site.schedule.home_of(member.node) for member in self.site.group.stored)

@@ -48,7 +48,7 @@ class Planner(Product):
         given = start(self.right, self.batch if self.packed else None)
         if not self.spare:
             return given
-        return f"({self.size(self.spare.layout.shape[self.batch])} ? {start(self.spare, self.batch + 1)} : {given})"
+        return f"({self.size(self.spare_copies)} ? {start(self.spare, self.batch + 1)} : {given})"
 
     def walk(self, turn: int) -> dict[str, Any]:
         """The loops over the depth, and the fields of each pass's `struct depth`."""

@@ -41,8 +41,8 @@ class Product:
         left_depth = left.select(range(self.kept, len(left.shape)))
         right_depth = right.select(range(self.batch + self.packed, len(right.shape) - 1))
         if self.spare:  # a step is a row of its panel where there is a copy, and else a row of the operand
-            (step,), copies = right_depth.strides, self.spare.layout.shape[self.batch]
-            right_depth = Layout(right_depth.shape, (step + copies * (self.tile.columns - step),))
+            (step,) = right_depth.strides
+            right_depth = Layout(right_depth.shape, (step + self.spare_copies * (self.tile.columns - step),))
         row_bytes = min(self.tile.columns, tiling.round_up(sizes.estimate(self.columns), self.lanes)) * self.itemsize
         self.passes = tiling.choose_passes(site.target, self.node, left_depth, right_depth, row_bytes)
         self.left_depth, self.right_depth = map(self._in_passes, (left_depth, right_depth))
@@ -51,6 +51,11 @@ class Product:
         walk = depth.reshaped(self.passes.axes)
         assert walk is not None
         return walk
+
+    @property
+    def spare_copies(self) -> Size:
+        """1 in a call that makes the spare copy, and otherwise 0."""
+        return self.spare.layout.shape[self.batch] if self.spare else 0
 
     @property
     def typical_height(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from basalt_compile.codegen.tiling import round_up
 from basalt_compile.graph import sizes
 from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.contractions import STREAMED_PASSES
@@ -36,5 +37,6 @@ class Rounds:
 
 def choose_rounds(depth: Size, steps: int, block: int, room: int, unit: int) -> Rounds:
     """Rounds for passes of so many `steps`, where a task would take `block` rows and the stack holds `room`."""
-    most, parts = steps * STREAMED_PASSES, -(-block // max(room // unit // 2 * unit, unit))
-    return Rounds(most, sizes.reaches(depth, most + 1), block, min(-(-block // (parts * unit)) * unit, block))
+    most, half_room = steps * STREAMED_PASSES, max(room // unit // 2, 1) * unit
+    parts = -(-block // half_room)
+    return Rounds(most, sizes.reaches(depth, most + 1), block, min(round_up(-(-block // parts), unit), block))

@@ -72,7 +72,7 @@ class Strips(Planner):
         sparse = self.right if self.upright else self.left
         if not (plain and lies_well and is_rectified(sparse.source) and self.vector_finish):
             return 0
-        many = self.spare.layout.shape[self.batch] if self.spare else sizes.reaches(self.strips, LEAST_STRIPS)
+        many = self.spare_copies if self.spare else sizes.reaches(self.strips, LEAST_STRIPS)
         return many * sizes.reaches(self.depth, LEAST_DEPTH)
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Node
@@ -26,6 +27,11 @@ class Access:
 def is_literal(node: Node) -> bool:
     """Whether the node is a single number, which can be written into the C."""
     return node.op is CONSTANT and node.count == 1
+
+
+def literal_value(node: Node) -> Any:
+    """The number that a literal is; None for any other node."""
+    return node.attrs["data"].array.item() if is_literal(node) else None
 
 
 class Accesses(dict[Node, Access]):

@@ -10,12 +10,8 @@ from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import arithmetic, leaves, reference, transcendental, views
 from basalt_compile.ops.arithmetic import equal, where
-from basalt_compile.passes.access import is_literal
+from basalt_compile.passes.access import literal_value
 from basalt_compile.passes.computation import Computation, Options
-
-
-def _number(node: Node) -> Any:
-    return node.attrs["data"].array.item() if is_literal(node) else None
 
 
 def _fold(node: Node) -> Node | None:
@@ -42,16 +38,16 @@ def _power(base: Node, exponent: Any) -> Node | None:
 def _identity(node: Node) -> Node | None:
     """An equal value that may lack some of the node's broadcasting."""
     op, operands = node.op, node.inputs
-    if op in (arithmetic.multiply, arithmetic.divide) and _number(operands[1]) == 1:
+    if op in (arithmetic.multiply, arithmetic.divide) and literal_value(operands[1]) == 1:
         return operands[0]
-    if op is arithmetic.multiply and _number(operands[0]) == 1:
+    if op is arithmetic.multiply and literal_value(operands[0]) == 1:
         return operands[1]
     if op is arithmetic.negative and operands[0].op is op:
         return operands[0].inputs[0]
-    if op is where and (condition := _number(operands[0])) is not None:
+    if op is where and (condition := literal_value(operands[0])) is not None:
         return operands[1 if condition else 2]
     if op is transcendental.power:
-        return _power(operands[0], _number(operands[1]))
+        return _power(operands[0], literal_value(operands[1]))
     return None
 
 
@@ -78,4 +74,4 @@ def _broadcast(x: Node, like: Node) -> Node:
 def simplify(computation: Computation, options: Options) -> Computation:
     """Fold numbers, drop identities, and drop the checks that are known to hold."""
     simple = computation.rewritten(_rule)
-    return replace(simple, checks=tuple(check for check in simple.checks if _number(check.holds) is not True))
+    return replace(simple, checks=tuple(check for check in simple.checks if literal_value(check.holds) is not True))

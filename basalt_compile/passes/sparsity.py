@@ -8,7 +8,7 @@ from basalt_compile.ops.arithmetic import add, less, less_equal, maximum, minimu
 from basalt_compile.ops.assembly import COPY
 from basalt_compile.ops.lowered import PACK
 from basalt_compile.ops.transcendental import exp
-from basalt_compile.passes.access import is_literal
+from basalt_compile.passes.access import is_literal, literal_value
 
 LOOK_BACK = 4  # operations between a relu and a product, as in a clip and a dropout
 
@@ -47,4 +47,4 @@ def _unmoved(node: Node) -> Node:
 
 
 def _is_zero(node: Node) -> bool:
-    return is_literal(source := _unmoved(node)) and not source.attrs["data"].array.any()
+    return bool(literal_value(_unmoved(node)) == 0)
