@@ -41,31 +41,28 @@ INLINE vec vec_trunc(vec x) { return with_sign_of(x, vec_floor(vec_abs(x))); }
 /* Adding 1.5 * 2^23 rounds a small float to an integer, and leaves that integer in the sum's low bits. */
 #define ROUNDER 12582912.0f
 
-/* x * 2^n for a whole n from -252 to 254; but 0 where a < b, whatever x and n are. Underflow is slow on some CPUs. */
-INLINE vec scale_unless_less(vec x, vec n, vec a, vec b)
-{
-#if SIMD_AVX512
-    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(x) : "v"(x), "v"(n), "Yk"(lanes_where(a, NOT_LESS, b)));
-    return x;
-#else
-    /* In two factors, since 2^n itself may be out of range. */
-    const ivec biased = ivec_and(bits_of(vec_plus(n, ROUNDER + 254)), ivec_splat(511));
-    const ivec half = ivec_shift_right(biased, 1), kept = ivec_not(vec_less(a, b));
-    x = vec_multiply(x, vec_from_bits(ivec_and(kept, ivec_shift_left(half, 23))));
-    x = vec_multiply(x, vec_from_bits(ivec_shift_left(ivec_subtract(biased, half), 23)));
-    return vec_from_bits(ivec_and(kept, bits_of(x)));
-#endif
-}
-
-/* e^x = 2^n * e^r, with |r| <= ln(2) / 2. ln(2) is in two parts, the first so short that n times it is exact. */
+/* e^x = 2^n * e^r, with |r| <= ln(2) / 2. ln(2) is in two parts, the first so short that n times it is exact.
+ * Underflow is slow on some CPUs, so what a mask leaves far below zero becomes 0 without it. */
 INLINE vec vec_exp(vec x)
 {
     x = vec_at_most(x, vec_splat(89));
-    const vec n = vec_plus(horner(x, vec_splat(1.44269504f), ROUNDER), -ROUNDER);
+#if !SIMD_AVX512
+    x = vec_at_least(x, vec_splat(-176));
+#endif
+    const vec biased = horner(x, vec_splat(1.44269504f), ROUNDER + 254), n = vec_plus(biased, -(ROUNDER + 254));
     const vec r = vec_fma(n, vec_splat(2.12194440e-4f), vec_fma(n, vec_splat(-0.693359375f), x));
     vec p = horner(vec_splat(0.0013820995f), r, 0.008368673f);
     p = horner(horner(horner(p, r, 0.041668262f), r, 0.16666521f), r, 0.49999994f);
-    return scale_unless_less(horner(horner(p, r, 1), r, 1), n, x, vec_splat(-104));
+    p = horner(horner(p, r, 1), r, 1);
+#if SIMD_AVX512
+    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(p) : "v"(p), "v"(n), "Yk"(lanes_where(x, NOT_LESS, vec_splat(-104))));
+    return p;
+#else
+    /* In two factors, since 2^n itself may be out of range. At the lower bound, both are 0. */
+    const ivec half = ivec_shift_left(ivec_shift_right(bits_of(biased), 1), 23);
+    const ivec rest = ivec_subtract(ivec_shift_left(bits_of(biased), 23), half);
+    return vec_multiply(vec_multiply(p, vec_from_bits(half)), vec_from_bits(rest));
+#endif
 }
 
 /* x = 2^n * (1 + f), with |f| <= 1/3. */
