@@ -60,7 +60,8 @@ def for_later_tiles(product: Product) -> list[Ahead]:
         return [Ahead("panel", step)]
     count, few = product.site.size(product.rows), 2 * product.tile.rows * panel_lines(product)
     options = [Ahead("panel", step, f"{count} < {many}"), rows]
-    if not near and panel_lines(product) > 1 and sizes.smallest(product.rows) < few:
+    least = sizes.smallest(product.rows)
+    if not near and least < few and (panel_lines(product) > 1 or least > 1):
         options.insert(0, Ahead("panel", CACHE_LINE, f"{count} < {few}"))  # so few tiles must each fetch all they can
     return options
 

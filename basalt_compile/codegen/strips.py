@@ -95,7 +95,8 @@ class Strips(Planner):
         least = LEAST_STRIPS * (2 if self.copied else 1)
         strips = max(sizes.estimate(self.columns) if self.upright else self.typical_height, least)
         blocks, others = -(-strips // room), spans * sizes.smallest(self.lines)
-        wanted = math.ceil(ENOUGH_TASKS * self.site.share)
+        # With few slices, as for a named batch of one, the links of a chain are shared out one at a time.
+        wanted = math.ceil(ENOUGH_TASKS * (1 if self.site.chain else self.site.share))
         while blocks < strips // least and (blocks * others < wanted or blocks * others % 2):
             blocks += 1
         return round_up(-(-strips // blocks), self.lanes if self.upright else 1)
