@@ -146,7 +146,8 @@ class Planner(Product):
         """A plan, with the work that it stands for."""
         count, finish = self.node.count, step_work(self.site.group, self.lanes if self.vector_finish else 1)
         work = count * (self.depth * (1 if self.lanes > 1 else SCALAR_WORK) + finish)
-        return Plan(template, values, tasks, work, 2 * count * self.depth, helpers)
+        lines = self.blocking.rows if self.site.is_thin else 1
+        return Plan(template, values, tasks, work, 2 * count * self.depth, helpers, lines)
 
     def plan(self) -> Plan:
         """The kernel, in blocks."""
@@ -180,6 +181,7 @@ class Planner(Product):
             "columns": size(self.columns),
             "whole_panels": self.columns % self.tile.columns == 0,
             "walk": walk,
+            "across": fit.inline and bool(streams) and prefetching.panel_lines(self) == 1 and not self.skips_zeros,
             "copied": self.copies_panels,
             "left_stride": self.site.target.copied_rows if self.copies_rows else 0,
             "skipping": {"spacing": size(self.row_stride)} if self.skips_zeros else None,

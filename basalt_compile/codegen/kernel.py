@@ -41,6 +41,7 @@ class Plan:
     work: Size
     flops: Size = 0
     helpers: Mapping[str, Plan] = field(default_factory=dict)  # functions that it calls, by name
+    lines: int = 1  # of a chain, in each task
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Nest:
     tasks: Size
     constants: Sequence[tuple[str, str]]
     loops: Sequence[Loop]
+    lines: int = 1  # of a chain, in each task
 
 
 @dataclass
@@ -91,6 +93,17 @@ class Site:
     def parts(self) -> Size:
         """In a chain, the kernel's lines, each of which must be as many consecutive tasks as any other."""
         return self.chain.link(self.group).cut.parts if self.chain else 1
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether each task takes several lines of a chain instead. Tasks then count items, and then those lines."""
+        return self.chain is not None and self.chain.link(self.group).cut.thin
+
+    def task_lines(self, most: int, multiple: int) -> int:
+        """How many thin lines a task takes: a number that divides a slice, and is at most `most` if it can be."""
+        assert self.chain is not None
+        counts = [count for count in range(multiple, self.chain.band + 1, multiple) if self.chain.band % count == 0]
+        return max(count for count in counts if count <= max(most, multiple))
 
     @functools.cached_property
     def lone_elements(self) -> dict[Home, int]:
@@ -134,8 +147,8 @@ class Site:
         # Long tasks go through memory in long runs, so a large kernel has no more than it needs to share them evenly.
         least = max(TASK_WORK, step_work * math.prod(map(sizes.smallest, lengths)) // PLENTY_OF_TASKS)
         coarsest = next((len(names) - len(granules) + at for at, size in enumerate(granules) if size > 1), cut)
-        finest = self.axes_of_parts(lengths)
-        while cut > finest and (cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):
+        finest = self.axes_of_parts(lengths) - self.is_thin
+        while cut > finest and (self.is_thin or cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):
             step_work, cut = step_work * sizes.estimate(lengths[cut]), cut - 1
         loops = [Loop(name, "0", self.size(length)) for name, length in axes.items()]
         if not names:
@@ -144,7 +157,7 @@ class Site:
         if isinstance(length, int):
             chunk = -(-length // -(-length // chunk))
         granule = [*[1] * len(names), *granules][cut - len(names)]
-        chunk = -(-chunk // granule) * granule
+        chunk = self.task_lines(chunk, granule) if self.is_thin else -(-chunk // granule) * granule
         counts = [*lengths[:cut], sizes.ceil_divide(length, chunk)]
         if sizes.product(counts) == 1:
             return Nest(1, [], loops)
@@ -154,4 +167,5 @@ class Site:
             ("end", f"size_min(first + {chunk}, {self.size(length)})"),
         ]
         constants = [*zip(names, digits, strict=False), *bounds]
-        return Nest(sizes.product(counts), constants, [Loop(names[cut], "first", "end"), *loops[cut + 1 :]])
+        inner = [Loop(names[cut], "first", "end"), *loops[cut + 1 :]]
+        return Nest(sizes.product(counts), constants, inner, chunk if self.is_thin else 1)

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from basalt_compile.codegen import spelling
+from basalt_compile.codegen import parking, spelling
 from basalt_compile.codegen.kernel import TASK_WORK, Loop, Plan, Site
 from basalt_compile.codegen.statements import (
     Block,
@@ -32,9 +32,8 @@ from basalt_compile.ops.reductions import PROD, SUM, Reduction
 from basalt_compile.schedule.groups import Geometry, Member
 
 SUM_BLOCK = 256  # steps of a float32 sum between moves into double
-WORTH_KEEPING = 8  # cycles: a dearer value is stored for the next stage instead of being computed again
+SLOW = 8  # cycles: a dearer operation has a long chain of steps, each of which waits for the last
 MAX_COPIES = 4  # reductions of neighbouring columns or rows that run side by side, to hide their latency
-SHORT_ROW = 32  # vectors
 MAX_ABREAST = 8  # neighbouring windows that share their loads
 MAX_TAPS = 5  # a run of so few steps is written out
 
@@ -86,7 +85,8 @@ class _Planner:
         group = self.group = site.group
         self.site = site
         self.geometry = group.geometry or Geometry(group.count, 1, 1)
-        axes = axes_between([*group.cuts, group.count // site.parts, group.count])
+        item = [group.count // site.chain.link(group).cut.items] if site.chain and site.is_thin else []
+        axes = axes_between([*group.cuts, group.count // site.parts, *item, group.count])
         assert axes is not None
         self.axes, self.lanes = axes, lanes if axes else 1
         self.names = [f"i{axis}" for axis in range(len(axes))]
@@ -133,27 +133,6 @@ class _Planner:
             elif self.is_full(member) and member in self.group.stored:
                 stages.setdefault(self.depth[member], []).append(member)
         return [stages[depth] for depth in sorted(stages)]
-
-    def parked(self, targets: list[list[Member]]) -> list[dict[Node, Member]]:
-        """For each stage, the dear values that it leaves for later ones, each in an output not yet written."""
-        stages_using: dict[Node, list[int]] = {}
-        for index, members in enumerate(targets):
-            needed = {member.node for member in members} | {x.source for member in members for x in member.reads}
-            for node, member in reversed(self.full.items()):
-                if node in needed:
-                    stages_using.setdefault(node, []).append(index)
-                    needed.update(access.source for access in member.reads)
-        spare = [
-            (index, member) for index, members in enumerate(targets) for member in members if member.node in self.full
-        ]
-        parked: list[dict[Node, Member]] = [{} for _ in targets]
-        for node, (first, *later) in stages_using.items():
-            if later and getattr(node.op, "cost", 0) >= WORTH_KEEPING and self.full[node] not in self.group.stored:
-                fits = [pair for pair in spare if pair[0] >= later[-1] and pair[1].node.dtype == node.dtype]
-                if fits:
-                    spare.remove(fits[0])
-                    parked[first][node] = fits[0][1]
-        return parked
 
     def accumulator(self, member: Member, block: Block) -> Accumulator:
         node, name = member.node, f"{member.node.op.name}{next(self.numbers)}"
@@ -214,7 +193,7 @@ class _Planner:
     def stages(self, copies: Copies) -> Iterator[Stage]:
         targets, blocks = self.targets(), [block for block, _ in copies]
         in_memory: dict[Node, Node] = {}
-        for members, parked in zip(targets, self.parked(targets), strict=True):
+        for members, parked in zip(targets, parking.choose(self.group, self.full, targets), strict=True):
             reductions = [member for member in members if isinstance(member.node.op, Reduction)]
             work = _Work([member for member in members if member not in reductions], parked, in_memory)
             accumulators = [self.accumulator(member, block) for block in blocks for member in reductions]
@@ -226,6 +205,8 @@ class _Planner:
             stage.before = [statement for block in blocks for statement in block.take()]
             for accumulator in accumulators:
                 accumulator.block.values[accumulator.member.node] = self.finish(accumulator, stage.counter)
+            written = {member.node for member in (*parked.values(), *work.stores)}
+            in_memory = {node: place for node, place in in_memory.items() if place not in written}
             in_memory |= {node: member.node for node, member in parked.items()}
             in_memory |= {member.node: member.node for member in work.stores if member.region is None}
             yield stage
@@ -261,11 +242,12 @@ class _Planner:
             return 1
         if not self.along_rows:
             return _side_by_side(self.axes[-1] // self.lanes, MAX_COPIES) if len(self.group.members) <= 12 else 1
-        # A softmax over a short row mostly waits: for exp, and between its stages for the folds across lanes.
-        dear = any(getattr(node.op, "cost", 0) >= WORTH_KEEPING for node in self.full) and len(self.full) <= 16
-        short = sizes.estimate(self.geometry.run) <= SHORT_ROW * self.lanes
+        # A softmax over one row mostly waits: for exp, and between its stages for the folds across lanes.
+        slow = any(member.cost >= SLOW for member in self.full.values()) and len(self.full) <= 16
+        row_bytes = sizes.estimate(self.geometry.run) * dtypes.FLOAT32.itemsize
+        near = 2 * MAX_COPIES * row_bytes <= self.site.target.cache_bytes  # the rows that it reads, and those it writes
         many = sizes.estimate(self.group.count) >= TASK_WORK and sizes.estimate(self.axes[self.parallel[-1]]) >= 16
-        return MAX_COPIES if dear and short and many else 1
+        return MAX_COPIES if slow and near and many else 1
 
     def plan(self) -> Plan:
         abreast, work = self.abreast(), step_work(self.group, self.lanes)
@@ -279,7 +261,7 @@ class _Planner:
         runs = [Loop(self.names[axis], "0", self.site.size(self.axes[axis])) for axis in self.run_axes]
         flops = sum(member.count for member in self.group.members if member.region is None)
         values = {"nest": nest, "strips": strips, "abreast": abreast > 1, "runs": runs, "sum_block": SUM_BLOCK}
-        return Plan("loop", values, nest.tasks, self.group.count * work, flops)
+        return Plan("loop", values, nest.tasks, self.group.count * work, flops, lines=nest.lines)
 
 
 def _side_by_side(count: Size, most: int) -> int:

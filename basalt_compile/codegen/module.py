@@ -133,7 +133,7 @@ class Module:
 
     def _step(self, site: Site, phase: int, runs: Size, offsets: Mapping[Temporary, str]) -> tuple[Step, Plan]:
         group, chain, plan = site.group, site.chain, _plan(site)
-        sliced = slice_step(chain, chain.link(group), plan.tasks, self.size) if chain else None
+        sliced = slice_step(chain, chain.link(group), plan, self.size) if chain else None
         for name, helper in plan.helpers.items():
             if name not in self.helpers:
                 self.helpers[name] = indented(render(f"kernels/{helper.template}.c.j2", name=name, **helper.values))

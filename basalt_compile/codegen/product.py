@@ -34,7 +34,8 @@ class Product:
         parts = axes_of(self.node)
         self.stack, self.rows, self.depth, self.columns = tuple(map(sizes.product, parts))
         self.batch, self.kept = len(parts[0]), len(parts[0] + parts[1])
-        self.lines = 1 if sizes.exact_quotient(self.stack, site.parts) is not None else site.parts // self.stack
+        whole = site.is_thin or sizes.exact_quotient(self.stack, site.parts) is not None
+        self.lines = 1 if whole else site.parts // self.stack
         self.height = self.rows // self.lines
 
         left, right = self.left.layout, self.right.layout
@@ -66,6 +67,12 @@ class Product:
     @functools.cached_property
     def blocking(self) -> tiling.Blocking:
         """The part that one task computes in tiles."""
+        free = self._free_blocking()
+        if not self.site.is_thin:
+            return free
+        return tiling.Blocking(self.site.task_lines(free.rows, self.tile.rows), free.columns, rows_first=False)
+
+    def _free_blocking(self) -> tiling.Blocking:
         extents = (
             sizes.smallest(self.stack * self.lines),
             self.typical_height,
@@ -75,7 +82,8 @@ class Product:
         if not self.passes.streamed:
             return tiling.choose_blocking(self.site.target, self.tile, self.itemsize, extents, self.passes.single)
         tasks = min(math.ceil(2 * ENOUGH_TASKS * self.site.share), ENOUGH_TASKS)
-        return tiling.streamed_blocking(self.site.target, self.tile, self.itemsize, extents, tasks)
+        tallest = self.site.target.copied_rows if self._may_copy and self.skips_zeros else 0
+        return tiling.streamed_blocking(self.site.target, self.tile, self.itemsize, extents, tasks, tallest)
 
     @property
     def rounds(self) -> Rounds:
@@ -97,11 +105,11 @@ class Product:
 
     @property
     def copies_rows(self) -> bool:
-        """Whether each pass copies the left operand, whose steps would crowd each other out of L1."""
+        """Whether each pass copies the left operand: its steps would crowd L1, or a search for zeros wait for each."""
         crowded = self.steps[0] * self.itemsize % CROWDED_STRIDE == 0
         reused = self.blocking.columns >= PANELS_TO_COPY * self.tile.columns
         fits = self.spacing == 1 and self.blocking.rows <= self.site.target.copied_rows
-        return self._may_copy and crowded and reused and fits
+        return self._may_copy and fits and ((crowded and reused) or self.skips_zeros)
 
     @property
     def copies_panels(self) -> bool:

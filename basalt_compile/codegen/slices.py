@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from basalt_compile.codegen.kernel import Plan
 from basalt_compile.codegen.spelling import Sizes
 from basalt_compile.graph import sizes
 from basalt_compile.graph.sizes import Size
 from basalt_compile.schedule.chains import Chain, Link
 from basalt_compile.schedule.homes import Slotted
+from basalt_compile.schedule.lines import Cut
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,15 @@ class Sliced:
     task: str
 
 
-def slice_step(chain: Chain, link: Link, tasks: Size, size: Sizes) -> Sliced:
-    """The step for a link whose kernel has so many tasks in all."""
-    span, cut = link.span, link.cut
-    each, count = tasks // cut.parts, span.length(chain.band)
+def slice_step(chain: Chain, link: Link, plan: Plan, size: Sizes) -> Sliced:
+    """The step for a link. Where a task of its kernel takes several lines, those count as one."""
+    span, height = link.span, chain.band // plan.lines
+    cut = Cut(link.cut.items, sizes.ceil_divide(link.cut.lines, plan.lines))
+    each, count = plan.tasks // cut.parts, span.length(height)
     item, band, line, part = size.digits("task", (cut.items, chain.bands, count, each))
     constants = [("item", item), ("band", band)]
-    constants.append(("line", size.index([("band", span.scale * chain.band), (line, 1)], span.low)))
-    beyond = chain.bands * span.scale * chain.band + span.high - cut.lines
+    constants.append(("line", size.index([("band", span.scale * height), (line, 1)], span.low)))
+    beyond = chain.bands * span.scale * height + span.high - cut.lines
     tests = ["line >= 0"] * (span.low < 0) + [f"line < {size(cut.lines)}"] * (not sizes.never_negative(-beyond))
     task = size.index([("item", cut.lines * each), ("line", each), (part, 1)])
     return Sliced(count * each, constants, " && ".join(tests), task)

@@ -92,7 +92,7 @@ def sweeps(length: Size, lanes: int, copies: int = 1) -> list[Sweep]:
 def step_work(group: Group, lanes: int) -> int:
     """The work at each element of a group."""
     full = [member for member in group.members if member.count == group.count]
-    work = sum(getattr(member.node.op, "cost", 1) + len(member.reads) for member in full) + 2 * len(group.stored)
+    work = sum(member.cost + len(member.reads) for member in full) + 2 * len(group.stored)
     return work * (SCALAR_WORK // 2 if lanes == 1 else 1)
 
 

@@ -102,11 +102,17 @@ def choose_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[in
     return Blocking(height(down), width, rows_first)
 
 
-def streamed_blocking(target: Target, tile: Tile, itemsize: int, extents: tuple[int, ...], tasks: int) -> Blocking:
-    """Blocks that are as large and as square as so many tasks allow: they read the least for each multiply-add."""
+def streamed_blocking(
+    target: Target, tile: Tile, itemsize: int, extents: tuple[int, ...], tasks: int, tallest: int
+) -> Blocking:
+    """Blocks that are as large and as square as so many tasks allow: they read the least for each multiply-add.
+
+    They have at most `tallest` rows, unless that is 0.
+    """
     stack, rows, _, columns = extents
     room = max(target.streamed_block_bytes // itemsize, tile.rows * tile.columns)
-    tiles, panels, down, across = -(-rows // tile.rows), -(-columns // tile.columns), 1, 1
+    tiles, panels = -(-rows // tile.rows), -(-columns // tile.columns)
+    down, across = -(-rows // (tallest or rows)), 1
     while True:
         height, width = -(-tiles // down) * tile.rows, -(-panels // across) * tile.columns
         enough = stack * -(-rows // height) * -(-columns // width) >= tasks

@@ -20,10 +20,16 @@ from basalt_compile.targets import Target
 
 LONGEST = 24  # kernels
 OVERFLOW = 3  # times the cache, for a single line: each kernel still finds there what the last few have written
+THIN_BAND = 48  # lines: whole tiles on every target, and enough of them to share the reading of each panel
 
 
 def _bytes(node: Node) -> int:
     return sizes.estimate(node.count) * node.dtype.itemsize
+
+
+def _is_quadratic(size: Size) -> bool:
+    """Whether a size grows faster than its names, as attention's scores do: no typical value then says if it fits."""
+    return sizes.with_names_at(size, 2 * sizes.TYPICAL_DIMENSION) > 3 * sizes.estimate(size)
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,12 @@ class _Growth:
         cut, shared = self.links[0].cut, sum(map(_bytes, self.shared))
         overlapping = any(link.span.low != link.span.high for link in self.links)
         windows = [*self.windows.values(), *self.passed.values()]
+        if any(_is_quadratic(each.row_bytes) for each in windows):
+            return 0
+        if cut.thin:
+            return THIN_BAND
         held = [(each.span, sizes.estimate(each.row_bytes)) for each in windows]
-        fixed, first = (sum(span.length(band) * row for span, row in held) for band in (0, 1))
+        fixed, first = (sum(sizes.estimate(span.length(band)) * row for span, row in held) for band in (0, 1))
         most = (room - shared - fixed) // (first - fixed)
         if most < 1 or not isinstance(cut.lines, int):
             known = all(isinstance(each.row_bytes, int) for each in windows)  # or else a line may be far longer
@@ -124,6 +134,8 @@ class _Finder:
         if len({span.scale for span in needs}) != 1:
             return None
         span = Span(needs[0].scale, min(span.low for span in needs), max(span.high for span in needs))
+        if cut.thin and (span != Span() or any(first or len(self.writers[x]) > 1 for x, (_, first) in rows.items())):
+            return None  # a task of several lines must lie in one slice
         private = {node for node in rows if node not in self.kept and self.readers[node] <= inside}
         if not private.issuperset(member.node for member in group.stored):  # so each line must be computed just once
             if span.low < 0 or span.high > 0 or cut.lines != span.scale * growth.links[0].cut.lines:
@@ -149,7 +161,8 @@ class _Finder:
             other in inside or other in self.later for other in self.graph.succ[group]
         ):
             return None
-        cuts = (each for each in dict.fromkeys((*lines.natural_cuts(group), cut)) if each.items == cut.items)
+        own_cuts = () if cut.thin else lines.natural_cuts(group)
+        cuts = (each for each in dict.fromkeys((*own_cuts, cut)) if each.items == cut.items)
         attempts = (self.joined(growth, group, each) for each in cuts if lines.can_cut(group, each))
         if (grown := next(filter(None, attempts), None)) is None:
             return None
@@ -174,15 +187,17 @@ class _Finder:
             tried.add(group := min(waiting, key=self.position.__getitem__))
             if (grown := self.with_producer(growth, group)) and (band := grown.band(self.room)):
                 growth = grown
-                if (saving := growth.saving(band)) >= self.room:
-                    # It is better to begin at a small tensor, and leave a large one whole to the chain before.
-                    yield saving - growth.entering() // 2, Chain(growth.links[::-1], growth.windows, band)
+                needed = not cut.thin or any(link.group.contraction for link in growth.links)
+                # It is better to begin at a small tensor, and leave a large one whole to the chain before.
+                score = (saving := growth.saving(band)) - growth.entering() // 2
+                if needed and saving >= self.room and score > 0:
+                    yield score, Chain(growth.links[::-1], growth.windows, band)
 
     def chains(self) -> Iterator[Chain]:
         for group in self.order:
             large = any(_bytes(node) * LONGEST >= self.room for node in group.touched() if node in self.writers)
             if large and group in self.free and group not in self.later:
-                cuts = (cut for cut in lines.natural_cuts(group) if lines.can_cut(group, cut))
+                cuts = (x for x in (*lines.natural_cuts(group), *lines.thin_cuts(group)) if lines.can_cut(group, x))
                 if scored := [pair for cut in cuts for pair in self.ending_in(group, cut)]:
                     _, chain = max(scored, key=lambda pair: pair[0])
                     self.later.update(link.group for link in chain.links)

@@ -28,7 +28,7 @@ class Span:
     low: int = 0
     high: int = 0
 
-    def length(self, band: int) -> int:
+    def length(self, band: Size) -> Size:
         """How many lines go with a band."""
         return self.scale * band + self.high - self.low
 
@@ -72,6 +72,12 @@ class Chain:
     def slices(self) -> Size:
         """The slices of all items."""
         return self.links[-1].cut.items * self.bands
+
+    @property
+    def tallest(self) -> Size:
+        """The most lines that a slice has. An item may have fewer thin ones than a band."""
+        cut = self.links[-1].cut
+        return sizes.minimum(self.band, cut.lines) if cut.thin else self.band
 
     def link(self, group: Group) -> Link:
         """A group's link."""

@@ -29,6 +29,11 @@ class Member:
     operands: tuple[Access, ...] = ()  # read as a whole, so they come from memory
     region: Layout | None = None  # where a piece goes
 
+    @property
+    def cost(self) -> int:
+        """The cycles of its operation on one vector."""
+        return getattr(self.node.op, "cost", 1)
+
 
 @dataclass(frozen=True)
 class Geometry:

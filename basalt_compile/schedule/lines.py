@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout, axes_between
@@ -26,6 +26,7 @@ class Cut:
 
     items: Size
     lines: Size
+    thin: bool = False  # a line is one row of a batch of products, so each task takes several lines
 
     @property
     def parts(self) -> Size:
@@ -59,8 +60,27 @@ def natural_cuts(group: Group) -> Iterator[Cut]:
     return cuts_along((first.region or first.node).shape)
 
 
+def thin_cuts(group: Group) -> Iterator[Cut]:
+    """Those that might be the rows of a batch of products. One matrix alone has other methods, such as strips."""
+    return (replace(cut, thin=True) for cut in natural_cuts(group) if cut.items != 1)
+
+
+def _can_cut_thin(group: Group, cut: Cut) -> bool:
+    if group.contraction:
+        stack, rows, _, _ = map(sizes.product, axes_of(group.contraction.node))
+        return (stack, rows) == (cut.items, cut.lines)
+    outer = group.geometry.outer if group.geometry else group.count
+    if group.closed or group.count == cut.parts or not _divides(cut.parts, outer):
+        return False
+    line, item = group.count // cut.parts, group.count // cut.items
+    one_axis = all(_divides(at, line) or _divides(item, at) for at in group.cuts)
+    return one_axis and axes_between([*group.cuts, line, item, group.count]) is not None
+
+
 def can_cut(group: Group, cut: Cut) -> bool:
-    """Whether the group's kernel can have tasks that each lie in one line, and lose little by that."""
+    """Whether the group's kernel can have tasks that each lie in one slice, and lose little by that."""
+    if cut.thin:
+        return _can_cut_thin(group, cut)
     node = group.members[0].node
     if group.contraction:
         stack, rows, _, _ = map(sizes.product, axes_of(group.contraction.node))

@@ -129,7 +129,7 @@ def masked_products(target, length, width):
 
 
 @each_target
-@pytest.mark.parametrize(("length", "width"), [(64, 32), (50, 25), (640, 80), ("n", 20)])
+@pytest.mark.parametrize(("length", "width"), [(64, 32), (50, 25), (640, 80), (531, 19), ("n", 20)])
 def test_only_the_zeros_of_masked_weights_are_skipped(target, length, width, rng):
     function = masked_products(target, length, width)
     for n in (2, 15, 17, 33, 300) if length == "n" else (length,):
