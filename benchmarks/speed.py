@@ -41,11 +41,14 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--awkward", action="store_true", help="use sizes that no tile divides")
     parser.add_argument("--batch", type=int, help="use this batch size, in the workloads that have another")
+    parser.add_argument("--length", type=int, help="use one sequence of so many tokens, in the workloads that read any")
     parser.add_argument("--chart", type=Path, help="write an SVG here")
     arguments = parser.parse_args()
     workloads, results = AWKWARD if arguments.awkward else WORKLOADS, []
     if size := arguments.batch:
         workloads = {name: each.with_batch(size) for name, each in workloads.items() if each.feeds[0].shape[0] != size}
+    if length := arguments.length:
+        workloads = {name: each.with_length(length) for name, each in workloads.items() if each.reads_tokens}
     tables.header("workload", "Basalt", "with named sizes", "peers, fastest first", "ratio", "target")
     start = timing.cpu_ticks()
     with tempfile.TemporaryDirectory() as folder, timing.Contest(arguments.threads, Path(folder)) as contest:

@@ -103,6 +103,15 @@ class Workload:
         feeds = tuple(dataclasses.replace(feed, shape=(size, *feed.shape[1:])) for feed in self.feeds)
         return dataclasses.replace(self, target=1, feeds=feeds)
 
+    @property
+    def reads_tokens(self):
+        return self.feeds[0].dtype == "int64"
+
+    def with_length(self, length):
+        """The same model on one sequence of so many tokens."""
+        feeds = tuple(dataclasses.replace(feed, shape=(1, length)) for feed in self.feeds)
+        return dataclasses.replace(self, target=1, feeds=feeds)
+
     def result(self, builder, *inputs):
         """The model's output, or its loss."""
         builder.restart()

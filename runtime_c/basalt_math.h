@@ -41,26 +41,32 @@ INLINE vec vec_trunc(vec x) { return with_sign_of(x, vec_floor(vec_abs(x))); }
 /* Adding 1.5 * 2^23 rounds a small float to an integer, and leaves that integer in the sum's low bits. */
 #define ROUNDER 12582912.0f
 
-/* e^x = 2^n * e^r, with |r| <= ln(2) / 2. ln(2) is in two parts, the first so short that n times it is exact.
- * Underflow is slow on some CPUs, so what a mask leaves far below zero becomes 0 without it. */
+/* scale * e^r, for r = x - n * ln(2) with |r| <= ln(2) / 2. ln(2) is in two parts; n times the first is exact. */
+INLINE vec exp_of_remainder(vec x, vec n, float scale)
+{
+    const vec r = vec_fma(n, vec_splat(2.12194440e-4f), vec_fma(n, vec_splat(-0.693359375f), x));
+    vec p = horner(horner(vec_splat(scale * 0.0013820995f), r, scale * 0.008368673f), r, scale * 0.041668262f);
+    p = horner(horner(p, r, scale * 0.16666521f), r, scale * 0.49999994f);
+    return horner(horner(p, r, scale), r, scale);
+}
+
+/* e^x = 2^n * e^r. What is far below zero, as a mask leaves it, becomes 0 without underflow, which is slow on some CPUs. */
 INLINE vec vec_exp(vec x)
 {
     x = vec_at_most(x, vec_splat(89));
-#if !SIMD_AVX512
-    x = vec_at_least(x, vec_splat(-176));
-#endif
-    const vec biased = horner(x, vec_splat(1.44269504f), ROUNDER + 254), n = vec_plus(biased, -(ROUNDER + 254));
-    const vec r = vec_fma(n, vec_splat(2.12194440e-4f), vec_fma(n, vec_splat(-0.693359375f), x));
-    vec p = horner(vec_splat(0.0013820995f), r, 0.008368673f);
-    p = horner(horner(horner(p, r, 0.041668262f), r, 0.16666521f), r, 0.49999994f);
-    p = horner(horner(p, r, 1), r, 1);
 #if SIMD_AVX512
+    const vec n = vec_plus(horner(x, vec_splat(1.44269504f), ROUNDER), -ROUNDER);
+    vec p = exp_of_remainder(x, n, 1);
     __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(p) : "v"(p), "v"(n), "Yk"(lanes_where(x, NOT_LESS, vec_splat(-104))));
     return p;
 #else
-    /* In two factors, since 2^n itself may be out of range. At the lower bound, both are 0. */
-    const ivec half = ivec_shift_left(ivec_shift_right(bits_of(biased), 1), 23);
-    const ivec rest = ivec_subtract(ivec_shift_left(bits_of(biased), 23), half);
+    /* 2^n may be out of range, so it is 2^102 times two floats whose exponent fields add up to n + 152. At the lower
+     * bound n is -152, and so those floats are 0. */
+    x = vec_at_least(x, vec_splat(-105.3f));
+    const vec fields = horner(x, vec_splat(1.44269504f), ROUNDER + 152);
+    const vec p = exp_of_remainder(x, vec_plus(fields, -(ROUNDER + 152)), 0x1p102f);
+    const ivec half = ivec_shift_left(ivec_shift_right(bits_of(fields), 1), 23);
+    const ivec rest = ivec_subtract(ivec_shift_left(bits_of(fields), 23), half);
     return vec_multiply(vec_multiply(p, vec_from_bits(half)), vec_from_bits(rest));
 #endif
 }

@@ -146,7 +146,7 @@ class Planner(Product):
         """A plan, with the work that it stands for."""
         count, finish = self.node.count, step_work(self.site.group, self.lanes if self.vector_finish else 1)
         work = count * (self.depth * (1 if self.lanes > 1 else SCALAR_WORK) + finish)
-        lines = self.blocking.rows if self.site.is_thin else 1
+        lines = self.blocking.rows if self.site.is_thin else 1  # a batch of products has no rounds to shorten it
         return Plan(template, values, tasks, work, 2 * count * self.depth, helpers, lines)
 
     def plan(self) -> Plan:

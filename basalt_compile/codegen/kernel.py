@@ -41,7 +41,7 @@ class Plan:
     work: Size
     flops: Size = 0
     helpers: Mapping[str, Plan] = field(default_factory=dict)  # functions that it calls, by name
-    lines: int = 1  # of a chain, in each task
+    lines_per_task: int = 1  # of a thin chain
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Nest:
     tasks: Size
     constants: Sequence[tuple[str, str]]
     loops: Sequence[Loop]
-    lines: int = 1  # of a chain, in each task
+    lines_per_task: int = 1  # of a thin chain
 
 
 @dataclass
@@ -97,9 +97,9 @@ class Site:
     @property
     def is_thin(self) -> bool:
         """Whether each task takes several lines of a chain instead. Tasks then count items, and then those lines."""
-        return self.chain is not None and self.chain.link(self.group).cut.thin
+        return self.chain is not None and self.chain.is_thin
 
-    def task_lines(self, most: int, multiple: int) -> int:
+    def lines_per_task(self, most: int, multiple: int) -> int:
         """How many thin lines a task takes: a number that divides a slice, and is at most `most` if it can be."""
         assert self.chain is not None
         counts = [count for count in range(multiple, self.chain.band + 1, multiple) if self.chain.band % count == 0]
@@ -140,31 +140,36 @@ class Site:
         counts = itertools.accumulate(shape, operator.mul, initial=1)
         return next(at for at, count in enumerate(counts) if sizes.exact_quotient(count, self.parts) is not None)
 
-    def nest(self, axes: Mapping[str, Size], step_work: int, granules: Sequence[int] = ()) -> Nest:
-        """Cut loops into tasks. One axis is cut into chunks; the last axes only at multiples of their `granules`."""
-        names, lengths = list(axes), list(axes.values())
-        cut = len(names) - 1
+    def _chunks(self, lengths: Sequence[Size], step_work: int, granules: Sequence[int]) -> tuple[int, int]:
+        """The axis to cut into chunks, and their length. Each axis may be cut only at multiples of its granule."""
         # Long tasks go through memory in long runs, so a large kernel has no more than it needs to share them evenly.
         least = max(TASK_WORK, step_work * math.prod(map(sizes.smallest, lengths)) // PLENTY_OF_TASKS)
-        coarsest = next((len(names) - len(granules) + at for at, size in enumerate(granules) if size > 1), cut)
-        finest = self.axes_of_parts(lengths) - self.is_thin
-        while cut > finest and (self.is_thin or cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):
+        cut, finest = len(lengths) - 1, self.axes_of_parts(lengths)
+        if self.is_thin:
+            line_work = step_work * math.prod(map(sizes.estimate, lengths[finest:]))
+            return finest - 1, self.lines_per_task(least // max(line_work, 1), granules[finest - 1])
+        coarsest = next((axis for axis, granule in enumerate(granules) if granule > 1), cut)
+        while cut > finest and (cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):
             step_work, cut = step_work * sizes.estimate(lengths[cut]), cut - 1
-        loops = [Loop(name, "0", self.size(length)) for name, length in axes.items()]
-        if not names:
-            return Nest(1, [], [])
         length, chunk = lengths[cut], max(least // max(step_work, 1), 1)
         if isinstance(length, int):
             chunk = -(-length // -(-length // chunk))
-        granule = [*[1] * len(names), *granules][cut - len(names)]
-        chunk = self.task_lines(chunk, granule) if self.is_thin else -(-chunk // granule) * granule
-        counts = [*lengths[:cut], sizes.ceil_divide(length, chunk)]
+        return cut, -(-chunk // granules[cut]) * granules[cut]
+
+    def nest(self, axes: Mapping[str, Size], step_work: int, granules: Sequence[int] = ()) -> Nest:
+        """Cut loops into tasks. One axis is cut into chunks; the last axes only at multiples of their `granules`."""
+        names, lengths = list(axes), list(axes.values())
+        if not names:
+            return Nest(1, [], [])
+        cut, chunk = self._chunks(lengths, step_work, [*[1] * len(names), *granules][-len(names) :])
+        loops = [Loop(name, "0", self.size(length)) for name, length in axes.items()]
+        counts = [*lengths[:cut], sizes.ceil_divide(lengths[cut], chunk)]
         if sizes.product(counts) == 1:
             return Nest(1, [], loops)
         *digits, part = self.size.digits("task", counts)
         bounds = [
             ("first", self.size.index([(part, chunk)])),
-            ("end", f"size_min(first + {chunk}, {self.size(length)})"),
+            ("end", f"size_min(first + {chunk}, {self.size(lengths[cut])})"),
         ]
         constants = [*zip(names, digits, strict=False), *bounds]
         inner = [Loop(names[cut], "first", "end"), *loops[cut + 1 :]]

@@ -261,7 +261,7 @@ class _Planner:
         runs = [Loop(self.names[axis], "0", self.site.size(self.axes[axis])) for axis in self.run_axes]
         flops = sum(member.count for member in self.group.members if member.region is None)
         values = {"nest": nest, "strips": strips, "abreast": abreast > 1, "runs": runs, "sum_block": SUM_BLOCK}
-        return Plan("loop", values, nest.tasks, self.group.count * work, flops, lines=nest.lines)
+        return Plan("loop", values, nest.tasks, self.group.count * work, flops, lines_per_task=nest.lines_per_task)
 
 
 def _side_by_side(count: Size, most: int) -> int:

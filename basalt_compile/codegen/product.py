@@ -70,7 +70,7 @@ class Product:
         free = self._free_blocking()
         if not self.site.is_thin:
             return free
-        return tiling.Blocking(self.site.task_lines(free.rows, self.tile.rows), free.columns, rows_first=False)
+        return tiling.Blocking(self.site.lines_per_task(free.rows, self.tile.rows), free.columns, rows_first=False)
 
     def _free_blocking(self) -> tiling.Blocking:
         extents = (
@@ -105,7 +105,7 @@ class Product:
 
     @property
     def copies_rows(self) -> bool:
-        """Whether each pass copies the left operand: its steps would crowd L1, or a search for zeros wait for each."""
+        """Whether each pass copies the left operand, whose steps would crowd L1 or must be searched for zeros."""
         crowded = self.steps[0] * self.itemsize % CROWDED_STRIDE == 0
         reused = self.blocking.columns >= PANELS_TO_COPY * self.tile.columns
         fits = self.spacing == 1 and self.blocking.rows <= self.site.target.copied_rows

@@ -25,8 +25,8 @@ class Sliced:
 
 def slice_step(chain: Chain, link: Link, plan: Plan, size: Sizes) -> Sliced:
     """The step for a link. Where a task of its kernel takes several lines, those count as one."""
-    span, height = link.span, chain.band // plan.lines
-    cut = Cut(link.cut.items, sizes.ceil_divide(link.cut.lines, plan.lines))
+    span, height = link.span, chain.band // plan.lines_per_task
+    cut = Cut(link.cut.items, sizes.ceil_divide(link.cut.lines, plan.lines_per_task))
     each, count = plan.tasks // cut.parts, span.length(height)
     item, band, line, part = size.digits("task", (cut.items, chain.bands, count, each))
     constants = [("item", item), ("band", band)]

@@ -20,7 +20,7 @@ from basalt_compile.targets import Target
 
 LONGEST = 24  # kernels
 OVERFLOW = 3  # times the cache, for a single line: each kernel still finds there what the last few have written
-THIN_BAND = 48  # lines: whole tiles on every target, and enough of them to share the reading of each panel
+THIN_BAND = 48  # lines: a multiple of every tile's rows, and enough tiles to share the reading of each panel
 
 
 def _bytes(node: Node) -> int:
@@ -68,14 +68,12 @@ class _Growth:
     def band(self, room: int) -> int:
         """How many lines make a slice that fits the room, if they can, in a number that shares evenly; or else 0."""
         cut, shared = self.links[0].cut, sum(map(_bytes, self.shared))
-        overlapping = any(link.span.low != link.span.high for link in self.links)
-        windows = [*self.windows.values(), *self.passed.values()]
-        if any(_is_quadratic(each.row_bytes) for each in windows):
-            return 0
         if cut.thin:
             return THIN_BAND
+        overlapping = any(link.span.low != link.span.high for link in self.links)
+        windows = [*self.windows.values(), *self.passed.values()]
         held = [(each.span, sizes.estimate(each.row_bytes)) for each in windows]
-        fixed, first = (sum(sizes.estimate(span.length(band)) * row for span, row in held) for band in (0, 1))
+        fixed, first = (sum(span.length(band) * row for span, row in held) for band in (0, 1))
         most = (room - shared - fixed) // (first - fixed)
         if most < 1 or not isinstance(cut.lines, int):
             known = all(isinstance(each.row_bytes, int) for each in windows)  # or else a line may be far longer
@@ -101,6 +99,13 @@ class _Growth:
         loaded = {access.source for link in self.links for access in link.group.loads()}
         outside = loaded - self.shared - self.windows.keys() - self.passed.keys()
         return sum(_bytes(node) for node in outside if node.op.family is not Family.VIRTUAL)
+
+
+def _best(scored: Sequence[tuple[int, Chain]]) -> Chain:
+    """The chain with the best score. But if its windows may be huge, a thin one with windows on the same tensors."""
+    ranked = [chain for _, chain in sorted(scored, key=lambda pair: -pair[0])]
+    huge = {node for node, window in ranked[0].windows.items() if _is_quadratic(window.row_bytes)}
+    return next((chain for chain in ranked if huge and chain.is_thin and huge <= chain.windows.keys()), ranked[0])
 
 
 class _Finder:
@@ -199,7 +204,7 @@ class _Finder:
             if large and group in self.free and group not in self.later:
                 cuts = (x for x in (*lines.natural_cuts(group), *lines.thin_cuts(group)) if lines.can_cut(group, x))
                 if scored := [pair for cut in cuts for pair in self.ending_in(group, cut)]:
-                    _, chain = max(scored, key=lambda pair: pair[0])
+                    chain = _best(scored)
                     self.later.update(link.group for link in chain.links)
                     self.free.difference_update(link.group for link in chain.links)
                     yield chain

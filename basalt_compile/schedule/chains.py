@@ -28,7 +28,7 @@ class Span:
     low: int = 0
     high: int = 0
 
-    def length(self, band: Size) -> Size:
+    def length(self, band: int) -> int:
         """How many lines go with a band."""
         return self.scale * band + self.high - self.low
 
@@ -74,10 +74,14 @@ class Chain:
         return self.links[-1].cut.items * self.bands
 
     @property
-    def tallest(self) -> Size:
-        """The most lines that a slice has. An item may have fewer thin ones than a band."""
-        cut = self.links[-1].cut
-        return sizes.minimum(self.band, cut.lines) if cut.thin else self.band
+    def is_thin(self) -> bool:
+        """Whether its lines are single rows, of which each task takes several."""
+        return self.links[-1].cut.thin
+
+    def rows_held(self, window: Window) -> Size:
+        """The most rows that a window holds. An item may have fewer thin lines than a band."""
+        rows = window.span.length(self.band)
+        return sizes.minimum(rows, self.links[-1].cut.lines) if self.is_thin else rows
 
     def link(self, group: Group) -> Link:
         """A group's link."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout, axes_between
@@ -54,15 +54,21 @@ def cuts_along(shape: Shape) -> Iterator[Cut]:
     return (Cut(items, lines) for items, lines in pairs if lines != 1)
 
 
+def _walked(group: Group) -> Shape:
+    first = group.contraction or group.members[0]
+    return (first.region or first.node).shape
+
+
 def natural_cuts(group: Group) -> Iterator[Cut]:
     """The cuts along the axes that a group walks."""
-    first = group.contraction or group.members[0]
-    return cuts_along((first.region or first.node).shape)
+    return cuts_along(_walked(group))
 
 
 def thin_cuts(group: Group) -> Iterator[Cut]:
-    """Those that might be the rows of a batch of products. One matrix alone has other methods, such as strips."""
-    return (replace(cut, thin=True) for cut in natural_cuts(group) if cut.items != 1)
+    """Those whose lines might be the rows of a batch of products. One matrix has other methods, such as strips."""
+    shape = _walked(group)
+    cuts = (Cut(sizes.product(shape[:axis]), lines, thin=True) for axis, lines in enumerate(shape))
+    return (cut for cut in cuts if 1 not in (cut.items, cut.lines))
 
 
 def _can_cut_thin(group: Group, cut: Cut) -> bool:

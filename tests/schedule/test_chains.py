@@ -62,6 +62,24 @@ def test_long_attention_keeps_the_scores_of_only_a_few_rows(length):
     assert schedule_of(compiled([x], y)).memory.workspace_bytes({"n": 1, "length": 2000}) < one_head / 2
 
 
+@pytest.mark.parametrize("derive", [lambda x: x[:, :, 1:], lambda x: bc.concatenate([x[:, :, :1] * 2, x], 2)])
+def test_a_length_that_follows_from_a_name_is_sliced_by_rows_too(derive, rng):
+    x = bc.input("x", (2, 4, "length", 16))
+    y = bc.attention(*[derive(x)] * 3)
+    chained, apart = compiled([x], y), compiled([x], y, ["chain"])
+    assert schedule_of(chained).memory.workspace_bytes({"length": 2000}) < 2000 * 2000 * 4
+    for length in (1, 2, 48, 49, 150):
+        queries = rng.standard_normal((2, 4, length, 16), "f")
+        np.testing.assert_allclose(chained(queries), apart(queries), rtol=0, atol=1e-6)
+
+
+def test_gradients_that_need_whole_heads_keep_the_scores_of_only_a_few():
+    q, k = (bc.input(name, ("n", 4, "length", 16)) for name in "qk")
+    function = compiled([q, k], bc.grad(bc.attention(q, k, k).sum(), [q, k]))
+    scores = 32 * 4 * 1024 * 1024 * 4
+    assert schedule_of(function).memory.workspace_bytes({"n": 32, "length": 1024}) < scores / 3
+
+
 def test_the_layer_after_long_attention_does_not_break_its_chain():
     x = bc.input("x", ("n", 1000, 64))
     y = nn.MultiheadAttention(64, 4)(x, causal=True)
@@ -82,7 +100,7 @@ def test_bands_of_rows_give_attention_and_its_gradients(target, lengths, rng):
     y = bc.attention(q, k, v, causal=True)
     with program.using(target=target):
         functions = [bc.compile([q, k, v], [y, bc.grad(y.sum(), q)], threads=n) for n in (1, 2, SLOTS + 1)]
-    assert any(chain.links[0].cut.thin for chain in schedule_of(functions[0]).chains.values())
+    assert any(chain.is_thin for chain in schedule_of(functions[0]).chains.values())
     for queries, keys in [(0, 5), (1, 1), (47, 300), (48, 48), (49, 7), (531, 603)][-1 if 531 in lengths else 0 :]:
         arrays = [rng.standard_normal((3, count, 20), "f") for count in (queries, keys, keys)]
         a, b, c = (array.astype(float) for array in arrays)
