@@ -22,7 +22,7 @@ class PreparedModel:
 
     def __init__(self, source: Any) -> None:
         base = import_extra("onnx.backend.base", "onnx")
-        from basalt_compile.importers import loading, model
+        from basalt_compile.importers.onnx import loading, model
 
         self._model = loading.load(source)
         self._inputs = {value.name: value for value in model.fed_inputs(self._model.graph)}
@@ -34,14 +34,14 @@ class PreparedModel:
         self._function({})
 
     def _compile(self, constants: tuple[Any, ...], dims: tuple[tuple[str, int], ...]) -> Function:
-        from basalt_compile.importers import model
+        from basalt_compile.importers.onnx import model
 
         arrays = {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in constants}
         return compile(model.convert(self._model, dict(dims), arrays, False))
 
     def _function(self, feeds: Mapping[str, Array]) -> Function | None:
         """The function for these inputs, or None if more are needed. An import that fails tells what to bind."""
-        from basalt_compile.importers.known import NotKnownError
+        from basalt_compile.importers.common.known import NotKnownError
 
         sizes = {
             size: length

@@ -30,7 +30,7 @@ def from_onnx(
     values decide a shape need. `trainable` turns all weights, or those that it names, into parameters.
     """
     import_extra("onnx", "onnx")
-    from basalt_compile.importers import loading, model
+    from basalt_compile.importers.onnx import loading, model
 
     return model.convert(loading.load(path_or_proto), dims or {}, constants or {}, _chosen(trainable))
 

@@ -9,7 +9,7 @@ import torch
 
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.importers import model
+from basalt_compile.importers.onnx import model
 
 OPSET = 20  # the first with Gelu
 

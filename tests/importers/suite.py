@@ -10,7 +10,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 from basalt_compile import UnsupportedError, onnx_backend
-from basalt_compile.importers import operators, registry
+from basalt_compile.importers.onnx import operators, registry
 from tests.support import ROOT
 
 REFUSED = Path(__file__).with_name("refused.txt")

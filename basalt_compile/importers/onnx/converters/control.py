@@ -8,9 +8,9 @@ from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
-from basalt_compile.importers import known
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call, Value
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call, Value
 from basalt_compile.ops import assembly, effects, leaves, views
 from basalt_compile.ops.arithmetic import where
 from basalt_compile.ops.scan import scan

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import known
-from basalt_compile.importers.converters.shapes import axes_of, listed
-from basalt_compile.importers.patterns import log_softmax
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.common import known
+from basalt_compile.importers.common.patterns import log_softmax
+from basalt_compile.importers.onnx.converters.shapes import axes_of, listed
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import activations, arithmetic, assembly, effects, indexing, reductions, views
 from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.elementwise import cast

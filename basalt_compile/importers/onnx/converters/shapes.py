@@ -12,9 +12,10 @@ from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
-from basalt_compile.importers import known, tensors
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call, Value
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx import tensors
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call, Value
 from basalt_compile.ops import assembly, leaves, slicing, views
 from basalt_compile.ops.arithmetic import equal
 from basalt_compile.ops.elementwise import cast

@@ -11,10 +11,10 @@ from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
-from basalt_compile.importers import known
-from basalt_compile.importers.converters.indexing import flattened
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx.converters.indexing import flattened
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, convolution, indexing, leaves, pooling, reductions, views
 from basalt_compile.ops import windows as sliding
 from basalt_compile.ops.arithmetic import absolute, equal, isnan, where

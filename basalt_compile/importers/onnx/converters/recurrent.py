@@ -8,8 +8,8 @@ from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import activations, arithmetic, assembly, indexing, recurrent, slicing, transcendental, views
 from basalt_compile.ops.arithmetic import where
 from basalt_compile.ops.contraction import matmul

@@ -5,10 +5,10 @@ from __future__ import annotations
 from basalt_compile.errors import ParameterError
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import known
-from basalt_compile.importers.converters.shapes import cut
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call, Value
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx.converters.shapes import cut
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call, Value
 from basalt_compile.ops import assembly, leaves, slicing, views
 
 Items = tuple[Node, ...]

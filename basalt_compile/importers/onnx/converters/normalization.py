@@ -5,9 +5,10 @@ from __future__ import annotations
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import known, tensors
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx import tensors
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, assembly, normalization, reductions, slicing, views
 from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.elementwise import cast, in_floats

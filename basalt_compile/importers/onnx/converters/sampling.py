@@ -14,10 +14,10 @@ from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
-from basalt_compile.importers.converters.resize import cubic_weight
-from basalt_compile.importers.converters.windows import padding_of, window_of
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.onnx.converters.resize import cubic_weight
+from basalt_compile.importers.onnx.converters.windows import padding_of, window_of
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, contraction, indexing, leaves, reductions, slicing, views
 from basalt_compile.ops import windows as sliding
 from basalt_compile.ops.arithmetic import absolute, clip, floor, where

@@ -12,7 +12,8 @@ import onnx
 
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, UnsupportedError
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import known, loading, operators, patterns, registry, tensors
+from basalt_compile.importers.common import known, patterns
+from basalt_compile.importers.onnx import loading, operators, registry, tensors
 
 Value: TypeAlias = Any  # a Node; a tuple of them for a sequence; None for an absent input or an empty optional
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload

@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from basalt_compile.importers import converters
+from basalt_compile.importers.onnx import converters
 
 Converter: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Converter)

@@ -13,9 +13,9 @@ from basalt_compile.errors import ParameterError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
-from basalt_compile.importers.converters.classical import DOMAIN, classified, post_transform, rows
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.onnx.converters.classical import DOMAIN, classified, post_transform, rows
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, assembly, leaves
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.trees import Trees, just_below, tabulate, walk_trees

@@ -7,9 +7,9 @@ import numpy as np
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import known
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import contraction, leaves, slicing, views
 from basalt_compile.ops import windows as sliding
 from basalt_compile.ops.elementwise import cast

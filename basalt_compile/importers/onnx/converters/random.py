@@ -10,9 +10,10 @@ from basalt_compile.frontend.leaves import state
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
-from basalt_compile.importers import known, tensors
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx import tensors
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.native import context
 from basalt_compile.ops import leaves, random, slicing, views
 from basalt_compile.ops.arithmetic import where

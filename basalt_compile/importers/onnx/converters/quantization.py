@@ -5,10 +5,10 @@ from __future__ import annotations
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import tensors
-from basalt_compile.importers.converters.windows import convolve
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.onnx import tensors
+from basalt_compile.importers.onnx.converters.windows import convolve
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, contraction, slicing, views
 from basalt_compile.ops.elementwise import cast
 

@@ -7,9 +7,9 @@ import math
 from basalt_compile.errors import ShapeError
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import known
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import assembly, attention, slicing, views
 from basalt_compile.ops.arithmetic import where
 

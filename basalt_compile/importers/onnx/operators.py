@@ -11,7 +11,7 @@ from onnx import defs, helper
 
 from basalt_compile.errors import ParameterError
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import registry
+from basalt_compile.importers.onnx import registry
 
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
 SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from basalt_compile.errors import ParameterError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import tensors
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.onnx import tensors
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import activations, arithmetic, bits, leaves, transcendental, views
 from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.elementwise import cast, in_floats

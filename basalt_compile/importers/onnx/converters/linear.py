@@ -5,9 +5,9 @@ from __future__ import annotations
 from basalt_compile.errors import ShapeError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import known
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import contraction, reductions, slicing, views
 from basalt_compile.ops.arithmetic import absolute, equal, where
 from basalt_compile.ops.elementwise import cast

@@ -13,10 +13,10 @@ from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
-from basalt_compile.importers import known
-from basalt_compile.importers.converters.shapes import axes_of
-from basalt_compile.importers.registry import converter
-from basalt_compile.importers.scope import Call
+from basalt_compile.importers.common import known
+from basalt_compile.importers.onnx.converters.shapes import axes_of
+from basalt_compile.importers.onnx.registry import converter
+from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, indexing, leaves, reductions, slicing, views
 from basalt_compile.ops.arithmetic import absolute, ceil, clip, floor, where
 from basalt_compile.ops.elementwise import as_node, cast

@@ -17,9 +17,9 @@ from basalt_compile.frontend.tensor import derived
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
-from basalt_compile.importers import loading, operators, tensors
-from basalt_compile.importers.known import NotKnownError
-from basalt_compile.importers.scope import Scope, describe, initializers, needed
+from basalt_compile.importers.common.known import NotKnownError
+from basalt_compile.importers.onnx import loading, operators, tensors
+from basalt_compile.importers.onnx.scope import Scope, describe, initializers, needed
 from basalt_compile.ops import leaves
 
 # Float inputs that are statistics or settings, and so no weights, by operator and position.
