@@ -17,8 +17,9 @@ from basalt_compile import program
 from basalt_compile.distributed.ranks import Ranks
 from basalt_compile.errors import GraphError, ParameterError
 from basalt_compile.frontend import feeds
-from basalt_compile.frontend.function import MAX_REMEMBERED_SHAPES, Optimizing, check_optimizer, finite_loss
+from basalt_compile.frontend.function import MAX_REMEMBERED_SHAPES
 from basalt_compile.frontend.graph import Graph
+from basalt_compile.frontend.step import Optimizing, check_optimizer, finite_loss
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.dtypes import Array

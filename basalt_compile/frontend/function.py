@@ -7,18 +7,18 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import _cffi_backend
 import numpy as np
 
 from basalt_compile import program
-from basalt_compile.errors import ErrorCode, ParameterError
+from basalt_compile.errors import ParameterError
 from basalt_compile.exporting import bundle, folder, state
 from basalt_compile.frontend import feeds
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.leaves import constant
-from basalt_compile.frontend.tensor import StoredTensor, Tensor, lift, node_of
+from basalt_compile.frontend.step import Optimizing, build_computation, check_optimizer, checked_updates
+from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph import walk
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
@@ -30,10 +30,7 @@ from basalt_compile.native.variable import write_all
 from basalt_compile.observe import report
 from basalt_compile.observe.profile import Profile
 from basalt_compile.observe.recorder import Recorder
-from basalt_compile.ops import arithmetic, leaves, views
-from basalt_compile.ops.elementwise import cast
-from basalt_compile.passes.computation import Check, Computation
-from basalt_compile.passes.effects import choose_mode
+from basalt_compile.ops import leaves
 from basalt_compile.program import Executable, Extent
 
 MAX_REMEMBERED_SHAPES = 1024
@@ -41,69 +38,6 @@ SMALL_ARRAY = 1024  # elements
 # cffi's compiled FFI class has `from_buffer` without the Python wrapper, which costs half as much again.
 _address: Any = _cffi_backend.FFI().from_buffer
 _empty, _ndarray = np.empty, np.ndarray
-
-
-class Optimizing(Protocol):
-    """What `compile` needs of an optimizer."""
-
-    parameters: list[StoredTensor]
-
-    def _updates(self, gradients: Mapping[Node, Node]) -> dict[Node, Node]:
-        """The next value of each parameter that has a gradient, and of the optimizer's own state."""
-
-
-def check_optimizer(optimizer: Optimizing) -> Optimizing:
-    """`optimizer`, if it is one."""
-    if isinstance(optimizer, type):
-        raise ParameterError(f"optimizer must be an object, such as {optimizer.__name__}(parameters, lr), not a class")
-    if not hasattr(optimizer, "_updates"):
-        raise ParameterError(f"optimizer must be one from basalt_compile.optim, not {type(optimizer).__name__}")
-    return optimizer
-
-
-def finite_loss(loss: Node) -> Check:
-    """The check that keeps a training step from spreading NaN through the weights."""
-    message = "the loss is not finite, so nothing was updated: check the data for NaN, or lower the learning rate"
-    return Check(views.reshape(arithmetic.isfinite(loss), ()), ErrorCode.GRAPH_ERROR, message)
-
-
-@lift
-def _next_value(variable: Node, value: Node) -> Node:
-    name = variable.name or "a variable"
-    if not leaves.is_variable(variable):
-        raise ParameterError(f"only a state or a parameter can be updated, not {variable}")
-    if variable.dtype.kind != value.dtype.kind:
-        raise ParameterError(f"{name} is {variable.dtype}, but its update is {value.dtype}: convert it with astype")
-    return views.assume_shape(cast(value, variable.dtype), variable.shape, f"the update of {name}")
-
-
-def _checked_updates(updates: Mapping[Any, Any] | None) -> dict[Node, Node]:
-    if not isinstance(updates, Mapping | None):
-        raise ParameterError(f"updates must map states to their next values, but is a {type(updates).__name__}")
-    checked = {}
-    for key, value in (updates or {}).items():
-        variable = node_of(key, "each key of updates")
-        plain = isinstance(value, int | float | np.generic | np.ndarray)
-        checked[variable] = _next_value(key, constant(value, variable.dtype) if plain else value)._node
-    return checked
-
-
-def build_computation(
-    graph: Graph, optimizer: Optimizing | None, updates: Mapping[Node, Node], training: bool
-) -> Computation:
-    """All that one call does: the graph in one mode, the user's updates, and the optimizer's step."""
-    roots = choose_mode([*graph._output_nodes, *updates.values()], training)
-    count = len(graph.outputs)
-    outputs, changes, checks = roots[:count], dict(zip(updates, roots[count:], strict=True)), []
-    if optimizer is not None:
-        if not outputs:
-            raise ParameterError("with an optimizer, the first output must be the loss")
-        steps = optimizer._updates(program.trainable_gradients(outputs[0], [p._node for p in optimizer.parameters]))
-        if shared := changes.keys() & steps.keys():
-            raise ParameterError(f"the optimizer updates {shared.pop().name or 'a parameter'}, so `updates` cannot too")
-        changes |= steps
-        checks.append(finite_loss(outputs[0]))
-    return Computation(graph._input_nodes, tuple(outputs), tuple(changes.items()), tuple(checks))
 
 
 class Memory:
@@ -149,7 +83,7 @@ class Function:
         self.graph, self.optimizer = graph, None if optimizer is None else check_optimizer(optimizer)
         self.training = optimizer is not None if training is None else bool(training)
         self._threads = None if threads is None else check_threads(threads)
-        self._updates = _checked_updates(updates)
+        self._updates = checked_updates(updates)
         # Layers may change mode later; this function, and a saved copy of it, keep the modes of now.
         nodes = walk.ordered([*graph._output_nodes, *self._updates.values()])
         self._pinned = {switch: switch.pinned for node in nodes if (switch := node.attrs.get("switch"))}
