@@ -145,7 +145,6 @@ max_pool2d = lift(pooling.max_pool2d)
 avg_pool2d = lift(pooling.avg_pool2d)
 layer_norm = lift(normalization.layer_norm)
 group_norm = lift(normalization.group_norm)
-attention = lift(attending.attention)
 
 mse = lift(losses.mse)
 l1_loss = lift(losses.l1_loss)
@@ -154,6 +153,30 @@ cross_entropy = lift(losses.cross_entropy)
 bce_with_logits = lift(losses.bce_with_logits)
 stop_gradient = lift(effects.stop_gradient)
 _dropout = lift(random.dropout)
+_attention = lift(attending.attention)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    offset: Any = 0,
+    scale: Any = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attention on [..., heads, seq, head_dim]. Each head of k and v may serve a group of adjacent heads of q.
+
+    True in `mask` means attend; a float mask is added to the scores. With `causal`, query i sees keys 0 to i + offset.
+    `scale` is 1 / sqrt(head_dim) by default. In training, each weight is dropped with probability `dropout`.
+    """
+    options = {"mask": mask, "causal": causal, "offset": offset, "scale": scale}
+    if random.check_probability(dropout):
+        key = leaves.random_key(q._context if isinstance(q, Tensor) else None)
+        options |= {"dropout": dropout, "key": key, "switch": current_switch.get()}
+    return _attention(q, k, v, **options)
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
