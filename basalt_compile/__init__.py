@@ -1,5 +1,6 @@
 """Basalt compiles a tensor graph, or its whole training step, into one fast C program."""
 
+import copyreg
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -171,6 +172,16 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+
+def _pickled(model: Graph | Function) -> Any:
+    """Graphs and functions pickle and deep-copy through the saved format."""
+    from basalt_compile import saving
+
+    return saving.pickled(model)
+
+
+copyreg.pickle(Graph, _pickled)
+copyreg.pickle(Function, _pickled)
 
 __all__ = [
     "Activation",

@@ -26,7 +26,7 @@ from basalt_compile.native.variable import Variable
 from basalt_compile.ops import leaves
 from basalt_compile.ops.lowered import PREPARED
 from basalt_compile.passes.computation import Computation, Options
-from basalt_compile.schedule import schedule
+from basalt_compile.schedule import Schedule, schedule
 from basalt_compile.schedule.memory import aligned
 
 _overrides: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar("overrides", default=None)
@@ -63,14 +63,39 @@ class Program:
     source: str
 
 
-def generate(computation: Computation, options: Options, *, flush: bool = False) -> Program:
-    """Validate, lower, schedule and spell out a computation. With `flush`, it takes subnormals as zero."""
+def _scheduled(computation: Computation, options: Options) -> tuple[Schedule | None, Schedule]:
+    """What depends only on frozen values, if anything does, and the call."""
     validation.validate(computation.inputs, computation.roots)
     preparation, call = passes.lower(computation, options)
+    return schedule(preparation, options) if preparation.updates else None, schedule(call, options)
+
+
+def _program(run: Schedule, prepare: Schedule | None, options: Options, flush: bool) -> Program:
     module = Module(options.target)
-    run = module.add(RUN, schedule(call, options), flush=flush)
-    prepare = module.add(PREPARE, schedule(preparation, options)) if preparation.updates else None
-    return Program(module, run, prepare, module.source())
+    routines = module.add(RUN, run, flush=flush), module.add(PREPARE, prepare) if prepare else None
+    return Program(module, *routines, module.source())
+
+
+def generate(computation: Computation, options: Options, *, flush: bool = False) -> Program:
+    """Validate, lower, schedule and spell out a computation. With `flush`, it takes subnormals as zero."""
+    preparation, call = _scheduled(computation, options)
+    return _program(call, preparation, options, flush)
+
+
+def generate_together(
+    computations: Sequence[tuple[Computation, bool]], options: Options
+) -> tuple[Module, list[Routine], list[Program]]:
+    """For an export: computations, each with its `flush`, as private routines that share kernels and stored values.
+
+    The module has no `prepare`. The programs that come last compute, once, what it would.
+    """
+    module, routines, preparations = Module(options.target, exported=False), [], []
+    for index, (computation, flush) in enumerate(computations):
+        preparation, call = _scheduled(computation, options)
+        routines.append(module.add(f"routine{index}", call, flush=flush))
+        if preparation:
+            preparations.append(_program(preparation, None, options, flush=False))
+    return module, routines, preparations
 
 
 @dataclass(frozen=True)
@@ -173,8 +198,12 @@ class Executable:
 
 def trainable_gradients(loss: Node, parameters: Sequence[Node]) -> dict[Node, Node]:
     """The loss's gradient for each of these parameters that it depends on and that is not frozen."""
-    wanted = [node for node in parameters if not node.attrs["variable"].frozen]
-    found = {node: g for node, g in zip(wanted, autodiff.gradients(loss, wanted), strict=True) if g is not None}
+    return loss_gradients(loss, [node for node in parameters if not node.attrs["variable"].frozen])
+
+
+def loss_gradients(loss: Node, trained: Sequence[Node]) -> dict[Node, Node]:
+    """The loss's gradient for each of these parameters that it depends on."""
+    found = {node: g for node, g in zip(trained, autodiff.gradients(loss, trained), strict=True) if g is not None}
     if not found:
         raise GraphError("the loss depends on none of the optimizer's parameters that are not frozen")
     return found

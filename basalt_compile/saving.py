@@ -19,7 +19,9 @@ from basalt_compile.errors import (
 )
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.tensor import Tensor, derived
+from basalt_compile.frontend.specification import Specification
+from basalt_compile.frontend.step import checked_updates
+from basalt_compile.frontend.tensor import derived
 from basalt_compile.native import context
 from basalt_compile.ops import leaves
 from basalt_compile.optim import SGD, Adam, AdamW, Optimizer
@@ -81,17 +83,16 @@ def _restore_optimizer(description: Any, reader: Reader) -> Optimizer:
 
 
 def _describe_function(function: Function, writer: Writer) -> dict[str, Any]:
-    written = dict(function._computation.updates)
-    parameters = [tensor._node for tensor in function.optimizer.parameters] if function.optimizer else []
+    specification = function._specification
     return {
-        "graph": _describe_graph(function.graph, writer),
-        "updated": writer.nodes(function._updates),
-        "updates": writer.nodes(function._updates.values()),
-        "optimizer": function.optimizer and _describe_optimizer(function.optimizer, writer),
-        "trained": writer.nodes(node for node in parameters if node in written and node not in function._updates),
-        "training": function.training,
-        "pinned": [writer.switch(switch) for switch, pinned in function._pinned.items() if pinned],
-        "threads": function._threads,
+        "graph": _describe_graph(specification.graph, writer),
+        "updated": writer.nodes(specification.updates),
+        "updates": writer.nodes(specification.updates.values()),
+        "optimizer": specification.optimizer and _describe_optimizer(specification.optimizer, writer),
+        "trained": writer.nodes(specification.trained),
+        "training": specification.training,
+        "pinned": [writer.switch(switch) for switch in specification.pinned],
+        "threads": specification.threads,
     }
 
 
@@ -101,27 +102,18 @@ def _restore_function(description: Any, reader: Reader) -> Function:
     expect(len(updated) == len(values), "the updates do not match their variables")
     described = field(description, "optimizer", dict | None)
     optimizer = None if described is None else _restore_optimizer(described, reader)
-    # A function keeps what it trained and its layers' modes from when it was compiled, whatever has been set since.
-    pinned = {numbered(reader.switches, number) for number in field(description, "pinned", list)}
-    modes = {switch: switch.pinned for switch in reader.switches}
-    for switch in modes:
-        switch.pinned = switch in pinned
-    trained: set[Tensor] = set(_tensors(reader, description, "trained"))
-    frozen = {tensor: tensor._variable.frozen for tensor in optimizer.parameters} if optimizer else {}
-    for tensor in frozen:
-        tensor._variable.frozen = tensor not in trained
-    function = Function(
+    trained, threads = set(reader.nodes(field(description, "trained", list))), field(description, "threads", int | None)
+    specification = Specification(
         graph,
-        optimizer=optimizer,
-        updates=dict(zip(updated, values, strict=True)),
+        optimizer,
+        checked_updates(dict(zip(updated, values, strict=True))),
         training=field(description, "training", bool),
-        threads=field(description, "threads", int | None),
+        pinned=tuple(numbered(reader.switches, number) for number in field(description, "pinned", list)),
+        trained=tuple(each._node for each in optimizer.parameters if each._node in trained) if optimizer else (),
+        threads=None if threads is None else context.check_threads(threads),
     )
-    for tensor, flag in frozen.items():
-        tensor._variable.frozen = flag
-    for switch, flag in modes.items():
-        switch.pinned = flag
-    return function
+    specification.explicit  # noqa: B018  (it refuses a function that could not be built)
+    return Function._unbuilt(specification)
 
 
 def _describe_estimator(estimator: Any, writer: Writer) -> dict[str, Any]:
@@ -210,7 +202,7 @@ def _from_bytes(content: bytes) -> Any:
 
 
 def pickled(model: Graph | Function) -> tuple[Callable[[bytes], Any], tuple[bytes]]:
-    """What `__reduce__` returns for a graph or a function."""
+    """How `pickle` and `copy` rebuild a graph or a function."""
     file = io.BytesIO()
     save(file, model)
     return _from_bytes, (file.getvalue(),)

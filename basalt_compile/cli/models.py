@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -13,11 +14,10 @@ from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.exporting import limits
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.tensor import derived
-from basalt_compile.graph import validation, walk
-from basalt_compile.graph.node import Node
+from basalt_compile.frontend.specification import Specification
+from basalt_compile.graph import validation
 from basalt_compile.graph.shapes import Requirement
-from basalt_compile.ops import leaves
+from basalt_compile.native.context import check_threads
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that Basalt saved, or an .onnx file.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="Fix a named dimension.")]
@@ -53,34 +53,10 @@ def _check_known(given: Mapping[str, int], dimensions: Sequence[str], option: st
         raise ParameterError(f"{option} names {unknown[0]!r}, but the model's open dimensions are {list(dimensions)}")
 
 
-def _fixed(graph: Graph, others: Sequence[Node], dims: Mapping[str, int]) -> tuple[Graph, list[Node]]:
-    """A graph, and other values that depend on its inputs, with some dimensions fixed."""
-    _check_known(dims, validation.input_dimensions(graph._input_nodes), "--dim")
-    inputs = {x: leaves.placeholder(str(x.name), walk.resized(x.shape, dims), x.dtype) for x in graph._input_nodes}
-    roots = walk.substitute([*graph._output_nodes, *others], inputs, dims)
-    outputs = graph._packaged([derived(node) for node in roots[: len(graph.outputs)]])
-    return Graph([derived(node) for node in inputs.values()], outputs), roots[len(graph.outputs) :]
-
-
-def _recompiled(function: Function, dims: Mapping[str, int], threads: int | None, profile: bool) -> Function:
-    graph, values = _fixed(function.graph, list(function._updates.values()), dims)
-    trained = {node for node, _ in function._computation.updates} - set(function._updates)
-    for tensor in function.optimizer.parameters if function.optimizer else ():
-        tensor._variable.frozen = tensor._node not in trained
-    return Function(
-        graph,
-        optimizer=function.optimizer,
-        updates={derived(node): derived(value) for node, value in zip(function._updates, values, strict=True)},
-        training=function.training,
-        threads=function._threads if threads is None else threads,
-        profile=profile,
-    )
-
-
 def load(
     path: Path, dim: Sequence[str] | None, method: str | None, threads: int | None = None, *, profile: bool = False
 ) -> Function:
-    """A model, compiled."""
+    """A model, as a function that is built if the command calls it."""
     dims = sizes_of(dim, "--dim")
     if not path.is_file():
         raise ParameterError(f"{path} is not a file: give a model that Basalt saved, or an .onnx file")
@@ -89,11 +65,13 @@ def load(
         model = model.to_graph(method=method or "predict")
     elif method:
         raise ParameterError(f"--method is for a saved estimator, but {path} is not one")
-    if isinstance(model, Function):
-        return _recompiled(model, dims, threads, profile) if dims or threads is not None or profile else model
-    return Function(
-        _fixed(model, [], dims)[0] if dims and not is_onnx(path) else model, threads=threads, profile=profile
-    )
+    specification = model._specification if isinstance(model, Function) else Specification.of(model)
+    if dims and not is_onnx(path):
+        _check_known(dims, validation.input_dimensions(specification.computation.inputs), "--dim")
+        specification = specification.with_dims(dims)
+    if threads is not None:
+        specification = dataclasses.replace(specification, threads=check_threads(threads))
+    return Function._unbuilt(specification, profile)
 
 
 def dimensions(function: Function) -> tuple[str, ...]:
@@ -103,7 +81,7 @@ def dimensions(function: Function) -> tuple[str, ...]:
 
 def requirements(function: Function) -> Sequence[Requirement]:
     """What must hold of those dimensions."""
-    return function._executable.computation.requirements
+    return function._specification.explicit.requirements
 
 
 def maxima(function: Function, max_dim: Sequence[str] | None) -> dict[str, int]:

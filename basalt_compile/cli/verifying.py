@@ -13,7 +13,6 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from basalt_compile import program
 from basalt_compile.cli import arrays, models
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, UnsupportedError, import_extra
 from basalt_compile.exporting import limits
@@ -24,7 +23,6 @@ from basalt_compile.graph.node import Node
 from basalt_compile.native.toolchain import run_compiler, toolchain
 from basalt_compile.observe.tables import table
 from basalt_compile.ops import reference
-from basalt_compile.passes.effects import collect_effects
 from basalt_compile.targets import target_named
 
 CALLS = 3  # of a function that writes state
@@ -47,7 +45,7 @@ def difference(found: Array, expected: Array) -> float:
 
 def _by_reference(function: Function, inputs: Sequence[Array], calls: int) -> list[list[Array]]:
     """The outputs of successive calls, by each primitive's meaning in NumPy."""
-    computation = collect_effects(function._computation, program.current_options())
+    computation = function._specification.explicit
     values: dict[Node, Array] = dict(zip(computation.inputs, inputs, strict=True))
     count, steps = len(computation.outputs), []
     for _ in range(calls):
@@ -116,7 +114,7 @@ def verify(
         exported = _built(function.export(folder, name="model", target=target, threads=threads, max_dims=maxima))
         given = arrays.made_up(function, dims, exported.run) if given is None else given
         exported.reset_state()
-        calls = CALLS if function._executable.computation.updates else 1
+        calls = CALLS if function._specification.explicit.updates else 1
         try:
             found = [arrays.listed(exported.run(*given)) for _ in range(calls)]
         except ValueError as error:

@@ -69,7 +69,7 @@ def known_answers(bundle: Bundle, entry: Entry) -> Answers:
     """Run a function on made-up inputs, over copies of its variables."""
     compiled = program.generate(entry.source.computation, program.current_options(), flush=entry.source.trains)
     routine, computation = compiled.run, compiled.run.schedule.computation
-    runner = Runner(compiled.module, bundle.values)
+    runner = Runner(compiled, bundle.values)
     if compiled.prepare:
         runner.reset(compiled.prepare)
         runner.run(compiled.prepare, {}, [])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from basalt_compile import passes, program
+from basalt_compile import program
 from basalt_compile.codegen.module import Module, Routine
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.exporting import limits, names, state
@@ -19,13 +19,11 @@ from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
 from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native.context import MAX_THREADS
-from basalt_compile.native.library import RUN
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.native.variable import read_all
 from basalt_compile.ops import leaves
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.effects import collect_effects
-from basalt_compile.schedule import schedule
 from basalt_compile.targets import target_named
 
 LEARNING_RATE = "optimizer.lr"
@@ -121,16 +119,12 @@ class Bundle:
         return max([self.workspace_bytes, self.state.bytes, len(self.weights), *arrays])
 
 
-def _prepared(preparation: Computation, options: Options, values: Mapping[Node, Array]) -> dict[Node, Array]:
+def _prepared(preparation: program.Program, values: Mapping[Node, Array]) -> dict[Node, Array]:
     """What depends only on frozen values, computed now by generated C."""
-    if not preparation.updates:
-        return {}
-    module = Module(options.target)
-    routine = module.add(RUN, schedule(preparation, options))
-    runner = Runner(module, values)
-    runner.reset(routine)
-    runner.run(routine, {}, [])
-    return {node: runner.stored[node] for node, _ in preparation.updates}
+    runner = Runner(preparation, values)
+    runner.reset(preparation.run)
+    runner.run(preparation.run, {}, [])
+    return {node: runner.stored[node] for node, _ in preparation.run.schedule.computation.updates}
 
 
 def _entry(source: Source, routine: Routine, module: Module, maxima: Mapping[str, int], options: Options) -> Entry:
@@ -174,12 +168,8 @@ def plan(sources: Sequence[Source], name: str, target: str, threads: int, max_di
 
     variables = list(dict.fromkeys(node for each in computations for node in program.variables_of(each)))
     values = dict(zip(variables, read_all([node.attrs["variable"] for node in variables]), strict=True))
-    module, frozen = Module(chosen, exported=False), dict(values)
-    routines = []
-    for index, source in enumerate(sources):
-        preparation, call = passes.lower(source.computation, options)
-        frozen |= _prepared(preparation, options, values)
-        routines.append(module.add(f"routine{index}", schedule(call, options), flush=source.trains))
+    module, routines, preparations = program.generate_together([(s.computation, s.trains) for s in sources], options)
+    frozen = values | {node: value for each in preparations for node, value in _prepared(each, values).items()}
     entries = [_entry(*pair, module, maxima, options) for pair in zip(sources, routines, strict=True)]
 
     weights, layout, places = Weights(), state.lay_out(computations, kept), []

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from basalt_compile.codegen.module import Module, Routine
+from basalt_compile.codegen.module import Routine
 from basalt_compile.graph import sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
@@ -14,6 +14,7 @@ from basalt_compile.native import cache
 from basalt_compile.native.library import Library, ffi
 from basalt_compile.native.toolchain import usable_cpus
 from basalt_compile.ops import leaves
+from basalt_compile.program import Program
 
 
 def _blank(node: Node, dims: Mapping[str, int]) -> Array:
@@ -21,11 +22,11 @@ def _blank(node: Node, dims: Mapping[str, int]) -> Array:
 
 
 class Runner:
-    """A module, built. `stored` has an array for each of its stored nodes; it writes none of those it was given."""
+    """A program, built. `stored` has an array for each of its stored nodes; it writes none of those it was given."""
 
-    def __init__(self, module: Module, values: Mapping[Node, Array]) -> None:
-        self._library = Library(cache.build(module.source(), lambda: module.units(usable_cpus())))
-        self._order = list(module.stored)
+    def __init__(self, program: Program, values: Mapping[Node, Array]) -> None:
+        self._library = Library(cache.build(program.source, lambda: program.module.units(usable_cpus())))
+        self._order = list(program.module.stored)
         self._values = values
         self.stored: dict[Node, Array] = {}
         for node in self._order:

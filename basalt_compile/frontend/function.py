@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +17,13 @@ from basalt_compile.errors import ParameterError
 from basalt_compile.exporting import bundle, folder, state
 from basalt_compile.frontend import feeds
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.step import Optimizing, build_computation, check_optimizer, checked_updates
+from basalt_compile.frontend.specification import Specification
+from basalt_compile.frontend.step import Optimizing
 from basalt_compile.frontend.tensor import Tensor
-from basalt_compile.graph import walk
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import cache
-from basalt_compile.native.context import check_threads, common_context
 from basalt_compile.native.library import ffi
 from basalt_compile.native.variable import write_all
 from basalt_compile.observe import report
@@ -40,22 +39,43 @@ _address: Any = _cffi_backend.FFI().from_buffer
 _empty, _ndarray = np.empty, np.ndarray
 
 
+class _Build:
+    """A specification's native code, which is generated and compiled when it is first asked for."""
+
+    def __init__(self, specification: Specification, profile: bool) -> None:
+        self._specification, self._profile = specification, profile
+        self._context, self._options = specification.owner(), program.current_options()
+        self._lock = threading.Lock()
+        self._executable: Executable | None = None
+        self.recorder: Recorder | None = None
+
+    def executable(self) -> Executable:
+        with self._lock:
+            if self._executable is None:
+                wanted = self._specification
+                generated = program.generate(wanted.computation, self._options, flush=wanted.optimizer is not None)
+                self._executable = Executable(generated, self._context, wanted.threads)
+                self.recorder = Recorder(self._executable) if self._profile else None
+            return self._executable
+
+
 class Memory:
     """The native memory that a function uses."""
 
-    def __init__(self, executable: Executable, variables: Sequence[Node]) -> None:
-        self._executable = executable
+    def __init__(self, build: _Build, variables: Sequence[Node]) -> None:
+        self._build = build
         sizes = [(node.op, node.attrs["variable"].bytes) for node in variables]
         self.parameter_bytes: int = sum(size for op, size in sizes if op is leaves.PARAMETER)
         self.state_bytes: int = sum(size for op, size in sizes if op is leaves.STATE)
 
     def workspace_bytes(self, /, **dims: int) -> int:
         """The size of one call's temporaries, given each named dimension."""
-        names = self._executable.program.run.dimensions
+        executable = self._build.executable()
+        names = executable.program.run.dimensions
         dims = {name: as_integer(size, f"workspace_bytes: {name}") for name, size in dims.items()}
         if set(dims) != set(names) or any(size < 0 for size in dims.values()):
             raise ParameterError(f"workspace_bytes needs a size for each of {list(names)}, but was given {dims}")
-        return self._executable.extent(dims).workspace_bytes
+        return executable.extent(dims).workspace_bytes
 
 
 class _Route(NamedTuple):
@@ -80,26 +100,33 @@ class Function:
         threads: int | None = None,
         profile: bool = False,
     ) -> None:
-        self.graph, self.optimizer = graph, None if optimizer is None else check_optimizer(optimizer)
-        self.training = optimizer is not None if training is None else bool(training)
-        self._threads = None if threads is None else check_threads(threads)
-        self._updates = checked_updates(updates)
-        # Layers may change mode later; this function, and a saved copy of it, keep the modes of now.
-        nodes = walk.ordered([*graph._output_nodes, *self._updates.values()])
-        self._pinned = {switch: switch.pinned for node in nodes if (switch := node.attrs.get("switch"))}
-        self._computation = build_computation(graph, optimizer, self._updates, self.training)
-        variables = program.variables_of(self._computation)
-        owners = [
-            *(tensor._context for tensor in graph.outputs),
-            *(node.attrs["variable"].context for node in variables),
-        ]
-        context = common_context(owners)
-        generated = program.generate(self._computation, program.current_options(), flush=optimizer is not None)
-        self._executable = Executable(generated, context, self._threads)
-        self.memory = Memory(self._executable, variables)
-        self._recorder = Recorder(self._executable) if profile else None
+        self._start(Specification.of(graph, optimizer, updates, training, threads), profile)
+        self._build.executable()  # so that a compiler's error is raised here, and not by the first call
+
+    @classmethod
+    def _unbuilt(cls, specification: Specification, profile: bool = False) -> Function:
+        """A function that is built only if something needs its native code; saving and exporting do not."""
+        function = cls.__new__(cls)
+        function._start(specification, profile)
+        return function
+
+    def _start(self, specification: Specification, profile: bool) -> None:
+        self._specification, self._computation = specification, specification.computation
+        self.graph, self.optimizer, self.training = specification.graph, specification.optimizer, specification.training
+        self._updates, self._threads = specification.updates, specification.threads
+        self._build = _Build(specification, profile)
+        self.memory = Memory(self._build, specification.variables)
         self._routes: dict[Any, _Route] = {}
         self._shortcut: tuple[Any, ...] = ()
+
+    @property
+    def _executable(self) -> Executable:
+        return self._build.executable()
+
+    @property
+    def _recorder(self) -> Recorder | None:
+        self._build.executable()
+        return self._build.recorder
 
     @property
     def source(self) -> str:
@@ -240,9 +267,6 @@ class Function:
             raise ParameterError(f"cannot read the state {path}: {error.strerror}") from error
         values = state.read(self._computation, data, str(path))
         write_all({node.attrs["variable"]: value for node, value in values.items()})
-
-    def __reduce__(self) -> Any:
-        return importlib.import_module("basalt_compile.saving").pickled(self)  # a layer above this one
 
     def __repr__(self) -> str:
         return f"<Function of {self.graph}>"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -157,9 +156,6 @@ class Graph:
         """What a notebook shows; for a graph that is too large to draw, it falls back to `repr`."""
         boxes = drawing.boxes(self._input_nodes, self._named_outputs)
         return drawing.to_svg(boxes) if len(boxes) <= drawing.MOST_BOXES else None
-
-    def __reduce__(self) -> Any:
-        return importlib.import_module("basalt_compile.saving").pickled(self)  # a layer above this one
 
     def __repr__(self) -> str:
         return f"Graph({list(self._input_nodes)} -> {list(self._output_nodes)})"

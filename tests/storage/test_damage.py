@@ -99,7 +99,7 @@ def test_a_changed_function_is_refused_or_becomes_c(monkeypatch):
     monkeypatch.setattr(program.Executable, "__init__", stop)
     for _ in range(40 * SCALE):
         with pytest.raises(bc.BasaltError):
-            from_bytes(sealed(_mutated(document, chance), arrays))
+            from_bytes(sealed(_mutated(document, chance), arrays)).source  # noqa: B018
 
 
 @pytest.mark.parametrize(

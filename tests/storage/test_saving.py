@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import basalt_compile as bc
-from basalt_compile import nn, optim
+from basalt_compile import nn, optim, program
 from basalt_compile.graph.node import OPS
 from basalt_compile.ops import lowered, reference
 from basalt_compile.passes import loops
@@ -156,3 +156,14 @@ def test_an_archive_that_was_zipped_again_still_loads():
         for name in reversed(old.namelist()):
             new.writestr(name, old.read(name))
     assert to_bytes(from_bytes(again.getvalue())) == content
+
+
+def test_a_loaded_function_is_built_only_when_it_is_called(monkeypatch):
+    step = training_step()
+    content, build = to_bytes(step), program.Executable.__init__
+    monkeypatch.setattr(program.Executable, "__init__", lambda *arguments: pytest.fail("it was built"))
+    loaded = from_bytes(content)
+    assert to_bytes(loaded) == content
+    assert loaded.memory.parameter_bytes == step.memory.parameter_bytes
+    monkeypatch.setattr(program.Executable, "__init__", build)
+    assert loaded(*batch(0)) == step(*batch(0))
