@@ -16,10 +16,10 @@ import numpy as np
 from basalt_compile import program
 from basalt_compile.distributed.ranks import Ranks
 from basalt_compile.errors import GraphError, ParameterError
-from basalt_compile.frontend import feeds
+from basalt_compile.frontend import feeds, finite
 from basalt_compile.frontend.function import MAX_REMEMBERED_SHAPES
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.step import Optimizing, check_optimizer, finite_loss
+from basalt_compile.frontend.step import Optimizing, check_optimizer
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.dtypes import Array
@@ -29,7 +29,7 @@ from basalt_compile.native.variable import read_all, write_all
 from basalt_compile.ops import assembly, effects, leaves, reductions, slicing, views
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.passes.computation import Computation
-from basalt_compile.passes.effects import choose_mode, collect_effects
+from basalt_compile.passes.effects import choose_mode
 
 ROWS, FAILED = -2, -1  # places in the vector
 
@@ -54,8 +54,7 @@ def _refuse_a_sum(loss: Node, rows: Size) -> None:
 
 def _without_statistics(inputs: tuple[Node, ...], loss: Node) -> tuple[Node, dict[Node, Node]]:
     """The loss with its running statistics left unchanged, and their next values."""
-    updates = collect_effects(Computation(inputs, (loss,)), program.current_options()).updates
-    statistics = {state: value for state, value in updates if state.dtype.kind == "f"}
+    statistics = finite.running_statistics(inputs, [loss])
 
     def rule(node: Node) -> Node:
         return node.inputs[0] if node.op is effects.WITH_UPDATE and node.inputs[1] in statistics else node
@@ -85,6 +84,7 @@ class DataParallel:
         pieces = [views.reshape(cast(mean, dtype), (-1,)) * rows for mean in means]
         vector = assembly.concatenate([*pieces, rows, leaves.constant([0], dtype)], 0)
         self._gradients = _build(Computation(inputs, (vector,)))
+        self._counters = [node.attrs["variable"] for node, _ in self._gradients.computation.updates]
         self._extent = functools.lru_cache(MAX_REMEMBERED_SHAPES)(self._new_extent)
 
         self._sums = sums = leaves.placeholder("sums", vector.shape, dtype)
@@ -93,10 +93,11 @@ class DataParallel:
         for like in (*gradients, *statistics, loss):
             piece = slicing.getitem(sums, slice(start, start := start + like.count)) / slicing.getitem(sums, ROWS)
             mean_of[like] = views.reshape(piece, like.shape)
-        updates = optimizer._updates({node: cast(mean_of[node], dtypes.computing(node.dtype)) for node in gradients})
-        updates |= {state: cast(mean_of[state], state.dtype) for state in statistics}
+        updates, bounded = optimizer._step({x: cast(mean_of[x], dtypes.computing(x.dtype)) for x in gradients})
+        averaged = {state: cast(mean_of[state], state.dtype) for state in statistics}
         whole_loss = cast(mean_of[loss], loss.dtype)
-        update = Computation((sums,), (whole_loss,), tuple(updates.items()), (finite_loss(whole_loss),))
+        checks = (finite.finite_loss(whole_loss), *bounded, *finite.stay_finite(averaged.items()))
+        update = Computation((sums,), (whole_loss,), tuple((updates | averaged).items()), checks)
         self._update = _build(update)
         self._update_extent = self._update.extent({})
 
@@ -123,7 +124,16 @@ class DataParallel:
         return self._gradients.extent(dims) if walk.resized((_rows(self._inputs),), dims) != (0,) else None
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Array:
-        """Take one step. If any rank fails in it, every rank raises an error, and no weight changes."""
+        """Take one step. If any rank fails in it, every rank raises an error, and nothing changes."""
+        before = read_all(self._counters) if self._counters else []  # the first half moves dropout's keys
+        try:
+            return self._step(arrays, named)
+        except Exception:
+            if before:
+                write_all(dict(zip(self._counters, before, strict=True)))
+            raise
+
+    def _step(self, arrays: Sequence[Any], named: dict[str, Any]) -> Array:
         failure, vector = None, None
         try:
             inputs = feeds.as_arrays(self._inputs, self.graph._in_order(arrays, named))

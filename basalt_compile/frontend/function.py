@@ -113,7 +113,6 @@ class Function:
     def _start(self, specification: Specification, profile: bool) -> None:
         self._specification, self._computation = specification, specification.computation
         self.graph, self.optimizer, self.training = specification.graph, specification.optimizer, specification.training
-        self._updates, self._threads = specification.updates, specification.threads
         self._build = _Build(specification, profile)
         self.memory = Memory(self._build, specification.variables)
         self._routes: dict[Any, _Route] = {}

@@ -40,18 +40,7 @@ class Specification:
             return node.inputs[0 if self.training and node.attrs["switch"] not in self.pinned else 1]
 
         plain = Computation(self.graph._input_nodes, self.graph._output_nodes, tuple(self.updates.items()))
-        plain = plain.rewritten(in_mode)
-        # From here to the blank line is `computation = build_computation(plain, self.optimizer, self.trained)`.
-        frozen = {p._node: p._variable.frozen for p in self.optimizer.parameters} if self.optimizer else {}
-        graph, trained = Graph(self.graph.inputs, [derived(node) for node in plain.outputs]), set(self.trained)
-        try:
-            for node in frozen:
-                node.attrs["variable"].frozen = node not in trained
-            computation = build_computation(graph, self.optimizer, dict(plain.updates), self.training)
-        finally:
-            for node, flag in frozen.items():
-                node.attrs["variable"].frozen = flag
-
+        computation = build_computation(plain.rewritten(in_mode), self.optimizer, self.trained, self.training)
         object.__setattr__(self, "computation", computation)
 
     @staticmethod

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from basalt_compile import program
-from basalt_compile.errors import ErrorCode, ParameterError
-from basalt_compile.frontend.graph import Graph
+from basalt_compile.errors import ParameterError
+from basalt_compile.frontend import finite
 from basalt_compile.frontend.leaves import constant
 from basalt_compile.frontend.tensor import StoredTensor, lift, node_of
+from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
-from basalt_compile.ops import arithmetic, leaves, views
+from basalt_compile.ops import effects, leaves, reductions, views
+from basalt_compile.ops.arithmetic import equal, isfinite
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.passes.computation import Check, Computation
-from basalt_compile.passes.effects import choose_mode
 
 
 class Optimizing(Protocol):
@@ -24,23 +25,17 @@ class Optimizing(Protocol):
 
     parameters: list[StoredTensor]
 
-    def _updates(self, gradients: Mapping[Node, Node]) -> dict[Node, Node]:
-        """The next value of each parameter that has a gradient, and of the optimizer's own state."""
+    def _step(self, gradients: Mapping[Node, Node]) -> tuple[dict[Node, Node], list[Check]]:
+        """The next values of these parameters and of the optimizer's state, and the checks that keep them finite."""
 
 
 def check_optimizer(optimizer: Optimizing) -> Optimizing:
     """`optimizer`, if it is one."""
     if isinstance(optimizer, type):
         raise ParameterError(f"optimizer must be an object, such as {optimizer.__name__}(parameters, lr), not a class")
-    if not hasattr(optimizer, "_updates"):
+    if not hasattr(optimizer, "_step"):
         raise ParameterError(f"optimizer must be one from basalt_compile.optim, not {type(optimizer).__name__}")
     return optimizer
-
-
-def finite_loss(loss: Node) -> Check:
-    """The check that keeps a training step from spreading NaN through the weights."""
-    message = "the loss is not finite, so nothing was updated: check the data for NaN, or lower the learning rate"
-    return Check(views.reshape(arithmetic.isfinite(loss), ()), ErrorCode.GRAPH_ERROR, message)
 
 
 @lift
@@ -50,7 +45,12 @@ def _next_value(variable: Node, value: Node) -> Node:
         raise ParameterError(f"only a state or a parameter can be updated, not {variable}")
     if variable.dtype.kind != value.dtype.kind:
         raise ParameterError(f"{name} is {variable.dtype}, but its update is {value.dtype}: convert it with astype")
-    return views.assume_shape(cast(value, variable.dtype), variable.shape, f"the update of {name}")
+    stored = cast(value, variable.dtype)
+    if value.dtype.itemsize > variable.dtype.itemsize:
+        fits = isfinite(stored) | ~isfinite(value) if value.dtype.kind == "f" else equal(stored, value)
+        message = f"{name} is {variable.dtype}, which cannot hold its next value: make it {value.dtype}"
+        stored = effects.guard(stored, reductions.all(fits), message)
+    return views.assume_shape(stored, variable.shape, f"the update of {name}")
 
 
 def checked_updates(updates: Mapping[Any, Any] | None) -> dict[Node, Node]:
@@ -60,24 +60,28 @@ def checked_updates(updates: Mapping[Any, Any] | None) -> dict[Node, Node]:
     checked = {}
     for key, value in (updates or {}).items():
         variable = node_of(key, "each key of updates")
-        plain = isinstance(value, int | float | np.generic | np.ndarray)
-        checked[variable] = _next_value(key, constant(value, variable.dtype) if plain else value)._node
+        if isinstance(value, int | float | np.generic | np.ndarray):
+            what = f"the update of {variable.name or 'a variable'}"
+            value = constant(dtypes.to_stored(value, variable.dtype, what), variable.dtype)
+        checked[variable] = _next_value(key, value)._node
     return checked
 
 
 def build_computation(
-    graph: Graph, optimizer: Optimizing | None, updates: Mapping[Node, Node], training: bool
+    plain: Computation, optimizer: Optimizing | None, trained: Sequence[Node], training: bool
 ) -> Computation:
-    """All that one call does: the graph in one mode, the user's updates, and the optimizer's step."""
-    roots = choose_mode([*graph._output_nodes, *updates.values()], training)
-    count = len(graph.outputs)
-    outputs, changes, checks = roots[:count], dict(zip(updates, roots[count:], strict=True)), []
+    """All that one call does: a computation whose modes are chosen, the optimizer's step, and the checks on both."""
+    changes = dict(plain.updates)
+    trains = optimizer is not None or any(variable.op is leaves.PARAMETER for variable in changes)
+    checks = finite.stay_finite(plain.updates) if trains else []
+    if trains or training:
+        checks += finite.stay_finite(finite.running_statistics(plain.inputs, plain.roots).items())
     if optimizer is not None:
-        if not outputs:
+        if not plain.outputs:
             raise ParameterError("with an optimizer, the first output must be the loss")
-        steps = optimizer._updates(program.trainable_gradients(outputs[0], [p._node for p in optimizer.parameters]))
+        steps, bounded = optimizer._step(program.loss_gradients(plain.outputs[0], trained))
         if shared := changes.keys() & steps.keys():
             raise ParameterError(f"the optimizer updates {shared.pop().name or 'a parameter'}, so `updates` cannot too")
         changes |= steps
-        checks.append(finite_loss(outputs[0]))
-    return Computation(graph._input_nodes, tuple(outputs), tuple(changes.items()), tuple(checks))
+        checks = [finite.finite_loss(plain.outputs[0]), *bounded, *checks]
+    return Computation(plain.inputs, plain.outputs, tuple(changes.items()), tuple(checks))

@@ -363,7 +363,7 @@ class StoredTensor(Tensor):
 
     def assign(self, array: Any) -> None:
         """Replace the value. Every function compiled over this tensor sees the new one."""
-        self._variable.write(array)
+        self._variable.write(dtypes.to_stored(array, self.dtype, f"the new value of {self.name or 'the tensor'}"))
 
     __iadd__, __isub__ = map(_not_in_place, (Tensor.__add__, Tensor.__sub__))
     __imul__, __itruediv__ = map(_not_in_place, (Tensor.__mul__, Tensor.__truediv__))

@@ -88,3 +88,13 @@ def to_array(data: Any, dtype: Any = None, *, what: str = "the data") -> Array:
                     f"{array[changed].flat[0]}: convert it yourself if that is what you want"
                 )
     return converted
+
+
+def to_stored(data: Any, dtype: DType, what: str) -> Array:
+    """`to_array` for the new value of a variable, where a finite number must not be rounded to an infinity either."""
+    converted = to_array(data, dtype, what=what)
+    if dtype.kind == "f" and np.isinf(converted).any():
+        given = np.asarray(data)
+        if (lost := given[np.isinf(converted) & np.isfinite(given)]).size:
+            raise ParameterError(f"{what} must be {dtype}, which cannot hold {lost[0]}")
+    return converted

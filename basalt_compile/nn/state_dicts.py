@@ -79,7 +79,7 @@ def write(entries: Mapping[str, Entry], weights: Any) -> None:
     """Set every variable, or raise one error that lists each name that is missing, extra or misshapen."""
     weights = _as_mapping(weights)
     arrays = {
-        name: dtypes.to_array(weights[name], entry.tensors[0].dtype, what=name)
+        name: dtypes.to_stored(weights[name], entry.tensors[0].dtype, name)
         for name, entry in entries.items()
         if entry.tensors and name in weights
     }

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import numbers
-import operator
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ErrorCode, GraphError, ParameterError
+from basalt_compile.errors import GraphError, ParameterError
+from basalt_compile.frontend import finite
 from basalt_compile.frontend.eager import forms
 from basalt_compile.frontend.eager.evaluation import GRADIENTS, read
 from basalt_compile.frontend.eager.programs import Programs
@@ -24,6 +23,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.native.context import Context, common_context, current
 from basalt_compile.ops import arithmetic, leaves, reductions, transcendental
 from basalt_compile.ops.elementwise import cast
+from basalt_compile.optim.bounds import largest
 from basalt_compile.passes.computation import Check, Computation
 
 
@@ -41,15 +41,15 @@ def global_norm(gradients: Iterable[Node]) -> Node:
     return transcendental.sqrt(arithmetic.add_all([reductions.sum(g * g) for g in wide]))
 
 
-def clipped(gradients: Mapping[Node, Node], max_norm: Any) -> dict[Node, Node]:
-    """The gradients, scaled down together if their norm is above `max_norm`, by PyTorch's formula."""
-    scale = arithmetic.minimum(max_norm / (global_norm(gradients.values()) + 1e-6), 1)
-    return {parameter: g * cast(scale, g.dtype) for parameter, g in gradients.items()}
+def _clipping(norm: Node, max_norm: float) -> Node:
+    """What scales gradients down together if their norm is above `max_norm`, by PyTorch's formula."""
+    return arithmetic.minimum(max_norm / (norm + 1e-6), 1)
 
 
 @lift
 def _norm_and_clipped(gradients: Sequence[Node], max_norm: float) -> list[Node]:
-    return [global_norm(gradients), *clipped({g: g for g in gradients}, max_norm).values()]
+    norm = global_norm(gradients)
+    return [norm, *(g * cast(_clipping(norm, max_norm), g.dtype) for g in gradients)]
 
 
 def clip_grad_norm(params: Iterable[StoredTensor], max_norm: float, context: Context) -> float:
@@ -122,7 +122,7 @@ class Optimizer:
             GRADIENTS.pop(tensor._variable, None)
 
     def step(self) -> None:
-        """Update each parameter from its `.grad`. If a gradient is not finite, it raises and updates nothing."""
+        """Update each parameter from its `.grad`. A step that would not be finite raises, and updates nothing."""
         self._context.check_open()
         arrays = [None if tensor._variable.frozen else GRADIENTS.get(tensor._variable) for tensor in self.parameters]
         present = tuple([array is not None for array in arrays])
@@ -133,11 +133,8 @@ class Optimizer:
     def _step_from_inputs(self, present: Sequence[bool]) -> Computation:
         nodes = [tensor._node for tensor in itertools.compress(self.parameters, present)]
         gradients = forms.stand_ins([(node.shape, node.dtype) for node in nodes])
-        finite = functools.reduce(operator.and_, (reductions.all(arithmetic.isfinite(g)) for g in gradients))
-        message = "a gradient is not finite, so nothing was updated: check the data for NaN, or lower the learning rate"
-        updates = self._updates(dict(zip(nodes, gradients, strict=True)))
-        check = Check(finite, ErrorCode.GRAPH_ERROR, message)
-        return Computation(tuple(gradients), (), tuple(updates.items()), (check,))
+        updates, checks = self._step(dict(zip(nodes, gradients, strict=True)))
+        return Computation(tuple(gradients), (), tuple(updates.items()), tuple(checks))
 
     def _slot(self, name: str, shape: tuple[Any, ...], dtype: dtypes.DType) -> Node:
         """A piece of the optimizer's state, which is zeros when first asked for."""
@@ -158,13 +155,40 @@ class Optimizer:
     def _slot_for(self, parameter: Node, name: str) -> Node:
         return self._slot(f"{self._positions[parameter]}.{name}", parameter.shape, dtypes.computing(parameter.dtype))
 
-    def _updates(self, gradients: Mapping[Node, Node]) -> dict[Node, Node]:
-        """The next value of each parameter that has a gradient, and of the optimizer's own state."""
+    def _step(self, gradients: Mapping[Node, Node]) -> tuple[dict[Node, Node], list[Check]]:
+        """The next values of these parameters and of the optimizer's state, and the checks that keep them finite."""
         wide = {parameter: cast(g, dtypes.computing(g.dtype)) for parameter, g in gradients.items()}
-        updates = self._rule(
-            wide if self.max_grad_norm is None else clipped(wide, self.max_grad_norm), self._state["lr"]._node
-        )
-        return {variable: cast(value, variable.dtype) for variable, value in updates.items()}
+        lr, length, checks = self._state["lr"]._node, None, []
+        if self.max_grad_norm is not None:
+            norm = global_norm(wide.values())
+            checks.append(finite.unless(arithmetic.isfinite(norm), "a gradient is not finite, or too large to clip"))
+            scale = _clipping(norm, self.max_grad_norm)
+            wide, length = {parameter: g * cast(scale, g.dtype) for parameter, g in wide.items()}, norm * scale
+
+        unbounded = []
+        for dtype in dict.fromkeys(parameter.dtype for parameter in wide):
+            group, working = [parameter for parameter in wide if parameter.dtype == dtype], dtypes.computing(dtype)
+            bound = cast(length, working) if length else largest([wide[parameter] for parameter in group], working)
+            # An ordinary weight may be within one step of the largest float16.
+            safe = dtype == working and self._is_safe(group, bound, arithmetic.absolute(cast(lr, working)))
+            if safe:
+                checks.append(finite.unless(safe, "a gradient is not finite, or the step could overflow"))
+                # An update that reads the check cannot be fused ahead of it, where it could not write in place.
+                wide |= {parameter: wide[parameter] * cast(safe, working) for parameter in group}
+            else:
+                checks.append(finite.unless(arithmetic.isfinite(bound), "a gradient is not finite"))
+                unbounded += group
+
+        updates = {variable: cast(value, variable.dtype) for variable, value in self._rule(wide, lr).items()}
+        written = [node for parameter in unbounded for node in (parameter, *self._slots_of(parameter))]
+        return updates, checks + finite.stay_finite((node, updates[node]) for node in written if node in updates)
+
+    def _slots_of(self, parameter: Node) -> list[Node]:
+        return [slot._node for name, slot in self._state.items() if name.startswith(f"{self._positions[parameter]}.")]
 
     def _rule(self, gradients: Mapping[Node, Node], lr: Node) -> dict[Node, Node]:
         raise NotImplementedError
+
+    def _is_safe(self, parameters: Sequence[Node], gradient: Node, lr: Node) -> Node | None:
+        """Whether the rule keeps finite values finite, given a bound on the gradients; None if only they can tell."""
+        return None

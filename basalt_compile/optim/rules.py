@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 from basalt_compile.errors import ParameterError
 from basalt_compile.frontend.tensor import StoredTensor
@@ -12,6 +14,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.ops import leaves, slicing
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.transcendental import expm1, sqrt
+from basalt_compile.optim.bounds import harmless, largest
 from basalt_compile.optim.optimizer import Optimizer, within
 
 
@@ -41,6 +44,12 @@ class SGD(Optimizer):
                 step = updates[velocity] = self.momentum * velocity + step
             updates[parameter] = parameter - cast(lr, step.dtype) * step
         return updates
+
+    def _is_safe(self, parameters: Sequence[Node], gradient: Node, lr: Node) -> Node | None:
+        step = gradient + self.weight_decay * largest(parameters, lr.dtype) if self.weight_decay else gradient
+        if self.momentum:
+            step += self.momentum * largest([self._slot_for(each, "velocity") for each in parameters], lr.dtype)
+        return lr * (2 * step) <= harmless(lr.dtype)  # doubled, so that a step within rounding of overflow fails too
 
 
 class Adam(Optimizer):
@@ -85,6 +94,27 @@ class Adam(Optimizer):
             rate, floor = (cast(slicing.getitem(each, self._positions[parameter]), g.dtype) for each in (rates, floors))
             updates[parameter] = kept - rate * updates[mean] / (sqrt(updates[square]) + floor)
         return updates
+
+    def _is_safe(self, parameters: Sequence[Node], gradient: Node, lr: Node) -> Node | None:
+        # The moments are not read. Each is an average of gradients, or of their squares, that passed this check.
+        first, limits = self.betas[0], np.finfo(lr.dtype)
+        most = math.sqrt(float(limits.max) / 2)
+        if self._steepest(float(limits.tiny)) * most > harmless(lr.dtype):
+            return None
+        if self.weight_decay and not self._decoupled:
+            gradient += self.weight_decay * largest(parameters, lr.dtype)
+        # Beyond 2 / weight_decay, decoupled decay makes weights grow.
+        fastest = min(most * (1 - first), 2 / self.weight_decay if self.weight_decay and self._decoupled else math.inf)
+        return (gradient <= most) & (lr < fastest)
+
+    def _steepest(self, tiny: float) -> float:
+        """A bound on |mean| / (sqrt(square) + floor) after any gradients, where squares below `tiny` are lost."""
+        first, second = self.betas
+        floor = self.eps * math.sqrt(1 - second)
+        if first**2 >= second or floor < tiny:
+            return math.inf
+        ratio = (1 - first) / math.sqrt((1 - second) * (1 - first**2 / second))  # by the Cauchy-Schwarz inequality
+        return ratio * (1 + math.sqrt(2 * tiny / (1 - second)) / floor)
 
 
 class AdamW(Adam):

@@ -15,8 +15,10 @@ from basalt_compile import saving
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, ShapeError
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
+from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import context
+from basalt_compile.ops import leaves
 from basalt_compile.training.batching import Batches, rows_in
 from basalt_compile.training.history import History
 from basalt_compile.training.progress import Display
@@ -26,7 +28,7 @@ def _graph_of(step: Any) -> Graph:
     graph = getattr(step, "graph", None)
     if not callable(step) or not isinstance(graph, Graph):
         raise ParameterError(f"fit takes a step from compile(inputs, loss, optimizer=...), not {type(step).__name__}")
-    if step.optimizer is None and not step._updates:
+    if step.optimizer is None and not step._specification.updates:
         raise ParameterError("this function changes no weights, so it cannot be fitted: compile it with optimizer=")
     if not graph.outputs or graph.outputs[0].size != 1:
         raise ShapeError("the step's first output must be the loss, a single number")
@@ -49,6 +51,27 @@ def _check_checkpoint(path: Any, step: Any) -> None:
             saving.save(scratch, step)
     except OSError as error:
         raise ParameterError(f"the checkpoint {os.fspath(path)!r} cannot be written: {error.strerror}") from error
+
+
+def _not_finite(step: Function) -> set[Node]:
+    """The variables that a step writes, and that now hold a NaN or an infinity."""
+    written = (variable for variable, _ in step._specification.explicit.updates)
+    return {node for node in written if not np.isfinite(node.attrs["variable"].read()).all()}
+
+
+def _saver(path: Any, step: Function) -> Callable[[], None]:
+    """What saves the checkpoint, unless something else than a checked step, such as `assign`, has spoiled a value."""
+    if path is None:
+        return lambda: None
+    _check_checkpoint(path, step)
+    known = {node for node in _not_finite(step) if node.op is leaves.STATE}  # such as a least loss so far
+
+    def save() -> None:
+        if names := sorted(node.name or f"a {node.op.name}" for node in _not_finite(step) - known):
+            raise GraphError(f"{names[0]} is not finite, so the checkpoint {os.fspath(path)!r} was left as it was")
+        saving.save(path, step)
+
+    return save
 
 
 def _loss_in(results: Any) -> float:
@@ -85,7 +108,8 @@ def _validator(validate: Any, step: Any, epochs: int, batch_size: int | None) ->
     if callable(validate):
         return lambda: _as_measures(validate())
     batches = Batches(step.graph, validate, "validate", epochs, batch_size, None)
-    loss = Function(Graph(step.graph.inputs, step.graph.outputs[0]), threads=getattr(step, "_threads", None))
+    threads = step._specification.threads if isinstance(step, Function) else None
+    loss = Function(Graph(step.graph.inputs, step.graph.outputs[0]), threads=threads)
 
     def measure() -> dict[str, float]:
         losses, weights = zip(*((_loss_in(loss(*batch)), rows_in(batch)) for batch in batches), strict=True)
@@ -118,8 +142,7 @@ def fit(
         raise ParameterError(f"epochs must not be negative, not {epochs}")
     if scheduler is not None:
         _check_scheduler(scheduler, step)
-    if checkpoint is not None:
-        _check_checkpoint(checkpoint, step)
+    save = _saver(checkpoint, step)
     shuffler = (graph.outputs[0]._context or context.current()).generator() if shuffle else None
     batches = Batches(graph, data, "data", epochs, batch_size, shuffler)
     measure, history = _validator(validate, step, epochs, batch_size), History()
@@ -132,13 +155,11 @@ def fit(
                 history._epochs.append({"loss": _train(step, batches, epoch, display), **measure(), **rate})
                 if scheduler is not None:
                     scheduler.step()
-                if checkpoint is not None:
-                    saving.save(checkpoint, step)
+                save()
                 display.finish(history._epochs[-1])
         except KeyboardInterrupt:
             # A step is one C call, which Python cannot interrupt, so the weights are those after a whole step.
             history.interrupted = True
-            if checkpoint is not None:
-                saving.save(checkpoint, step)
+            save()
             display.say("stopped by Ctrl-C" + ("" if checkpoint is None else f"; saved to {os.fspath(checkpoint)}"))
     return history

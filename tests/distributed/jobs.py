@@ -66,6 +66,11 @@ def state():
     assert_array_equal(*WORLD.allgather(norm.running_var.numpy()))
     masks = WORLD.allgather(bc.compile([x], dropped == 0, training=True)(features))
     assert not np.array_equal(*masks)
+    variables = [node.attrs["variable"] for node in bc.compile(step.graph, training=True)._specification.variables]
+    before = [variable.read() for variable in variables]
+    with pytest.raises(bc.GraphError, match="running_var"):
+        step((features - features.mean(0)) * (1e20 if RANK else 1), classes)
+    assert all(np.array_equal(variable.read(), old) for variable, old in zip(variables, before, strict=True))
 
 
 def recover():

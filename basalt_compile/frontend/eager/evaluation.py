@@ -6,15 +6,18 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from basalt_compile import autodiff
 from basalt_compile.errors import GraphError
+from basalt_compile.frontend import finite
 from basalt_compile.frontend.eager import forms, values
 from basalt_compile.frontend.eager.programs import Programs
 from basalt_compile.frontend.eager.values import Value
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.native.context import Context
-from basalt_compile.native.variable import Variable
+from basalt_compile.native.variable import Variable, write_all
 from basalt_compile.ops import arithmetic, views
 from basalt_compile.passes.computation import Computation
 
@@ -44,6 +47,7 @@ def _run(
     inside = set(computed)
     given = [value for value in numbers if value not in inside]
     updating = [value for value in computed if value.updates]
+    asked = len(wanted)
     if updating:
         needed = (operand for value in updating for update in value.updates for operand in update.operands)
         wanted = list(dict.fromkeys([*wanted, *(value for value in needed if value in inside)]))
@@ -63,18 +67,28 @@ def _run(
     for value, array in zip(wanted, results, strict=False):
         if value.array is None:
             value.array = array
-    for value in updating:
-        _apply_updates(value, context)
+    if updating:
+        _apply_updates(updating, results[:asked], context)
     return results[len(wanted) :]
 
 
-def _apply_updates(value: Value, context: Context) -> None:
+def _apply_updates(updating: Sequence[Value], seen: Sequence[Array], context: Context) -> None:
+    """Write every next value, or none if one is not finite. That is an error, unless the results `seen` show it too."""
     with values.tape_of(context).lock:
-        updates, value.updates = value.updates, ()
+        updates = [update for value in updating for update in value.updates]
+        for value in updating:
+            value.updates = ()
+        latest: dict[Node, Array] = {}
         for state, form, operands in updates:
             node = values.node_for(state)
-            latest = [values.snapshot(node) if operand is state else operand for operand in operands]
-            node.attrs["variable"].write(*read([Value(form.spec, None, form, latest)], context))
+            old = values.data(latest[node]) if node in latest else values.snapshot(node)
+            new = Value(form.spec, None, form, [old if operand is state else operand for operand in operands])
+            before, latest[node] = read([old, new], context)
+            if (np.isfinite(before) & ~np.isfinite(latest[node])).any():
+                if all(np.isfinite(array).all() for array in seen):
+                    raise GraphError(finite.refusal(finite.spoiled(node)))
+                return
+        write_all({node.attrs["variable"]: array for node, array in latest.items()})
 
 
 def read(roots: Sequence[Value], context: Context) -> list[Array]:
