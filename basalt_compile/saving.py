@@ -22,11 +22,12 @@ from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.specification import Specification
 from basalt_compile.frontend.step import checked_updates
 from basalt_compile.frontend.tensor import derived
+from basalt_compile.graph.rules import DamageError, expect
 from basalt_compile.native import context
 from basalt_compile.ops import leaves
 from basalt_compile.optim import SGD, Adam, AdamW, Optimizer
 from basalt_compile.storage import archive, files
-from basalt_compile.storage.checks import DamageError, expect, field
+from basalt_compile.storage.checks import field
 from basalt_compile.storage.nodes import Reader, Writer, numbered
 
 __all__ = ["load", "save"]

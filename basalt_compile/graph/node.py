@@ -49,7 +49,8 @@ class Op:
 
     `infer(*inputs, **attrs)` gives the shape and dtype. `reference(*arrays, **attrs)` is the NumPy meaning, with every
     size evaluated. `gradient(g, y, *inputs)` gives a node, or None, for each input; it need not undo broadcasting.
-    `requires(node)` lists what must hold of the sizes at run time.
+    `requires(node)` lists what must hold of the sizes at run time. `valid(*inputs, **attrs)` checks a node of a saved
+    file, as `graph.rules` describes; a primitive without it, such as one that only the compiler makes, cannot be saved.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Op:
     gradient: Callable[..., Any] | None = None
     requires: Callable[[Node], Iterable[Requirement]] | None = None
     unique: bool = False  # equal nodes are not shared
+    valid: Callable[..., None] | None = None
 
     def __post_init__(self) -> None:
         assert self.name not in OPS, f"two primitives are named {self.name}"

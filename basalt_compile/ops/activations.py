@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError
-from basalt_compile.graph import shapes
+from basalt_compile.graph import rules, shapes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Axes
@@ -84,6 +84,7 @@ SOFTPLUS = composite(
     lambda x: relu(x) + log1p(exp(-arithmetic.absolute(x))),
     reference=lambda x: np.logaddexp(0, x),
     gradient=lambda g, y, x: g * sigmoid(x),
+    valid=rules.check_floats,
 )
 
 
@@ -138,18 +139,24 @@ def _softmax_reference(x: Array, axes: tuple[int, ...], masked: bool) -> Any:
     return np.where(masked & np.isneginf(x).all(axes, keepdims=True), 0, np.exp(_log_softmax_reference(x, axes)))
 
 
+def _valid_softmax(x: Node, *, axes: tuple[int, ...], masked: bool) -> None:
+    rules.check_float_reduction(x, axes=axes)
+
+
 # With `masked`, a row that is all -inf gives zeros instead of NaN.
 SOFTMAX = composite(
     "softmax",
     _softmax,
     reference=_softmax_reference,
     gradient=lambda g, y, x: y * (g - SUM.make(g * y, axes=y.attrs["axes"])),
+    valid=_valid_softmax,
 )
 LOG_SOFTMAX = composite(
     "log_softmax",
     _log_softmax,
     reference=_log_softmax_reference,
     gradient=lambda g, y, x: g - exp(y) * SUM.make(g, axes=y.attrs["axes"]),
+    valid=rules.check_float_reduction,
 )
 LOGSUMEXP = composite(
     "logsumexp",
@@ -157,6 +164,7 @@ LOGSUMEXP = composite(
     reference=lambda x, axes: np.logaddexp.reduce(x.astype(np.float64), axes, keepdims=True),
     gradient=lambda g, y, x: g * SOFTMAX.make(x, axes=y.attrs["axes"], masked=True),
     infer=SUM.infer,
+    valid=rules.check_float_reduction,
 )
 
 

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph import dtypes, rules, shapes
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.layout import Layout
-from basalt_compile.graph.node import Family, Node, Op
-from basalt_compile.graph.shapes import Requirement, Shape
+from basalt_compile.graph.node import Family, Node
+from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
-from basalt_compile.ops import leaves, views
+from basalt_compile.ops import views
 from basalt_compile.ops.composite import like_first
 from basalt_compile.ops.elementwise import as_node, cast
+from basalt_compile.ops.views import PAD, Assembly
 
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Assembly(Op):
-    """`pieces(node)` gives operands and the regions that they are broadcast to. The regions tile the result."""
-
-    pieces: Callable[[Node], Iterator[tuple[Node, Layout]]]
+__all__ = ["CONCATENATE", "COPY", "PAD", "Assembly", "concatenate", "copy", "pad_axis", "pad_constant", "stack"]
 
 
 def _starts(node: Node) -> Iterator[Size]:
@@ -48,32 +43,14 @@ def _concatenate_gradient(g: Node, y: Node, *parts: Node) -> list[Node]:
     return [views.slice_axis(g, axis, start, part.shape[axis]) for part, start in zip(parts, _starts(y), strict=True)]
 
 
-def _padded(x: Node, value: Node, widths: tuple[tuple[Size, Size], ...]) -> tuple[Shape, DType]:
-    return tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)), x.dtype
+def _valid_concatenate(*parts: Node, axis: int) -> None:
+    for part in parts:
+        rules.check_axis(part, axis)
+    rules.expect(len({(shapes.replaced(part.shape, axis), part.dtype) for part in parts}) == 1, "the parts do not fit")
 
 
-def _pad_pieces(node: Node) -> Iterator[tuple[Node, Layout]]:
-    x, value = node.inputs
-    strides = shapes.dense_strides(node.shape)
-    inner = node.shape
-    offset: Size = 0
-    for axis, (before, after) in enumerate(node.attrs["widths"]):
-        for start, width in ((0, before), (before + x.shape[axis], after)):
-            yield value, Layout(shapes.replaced(inner, axis, width), strides, offset + start * strides[axis])
-        inner, offset = shapes.replaced(inner, axis, x.shape[axis]), offset + before * strides[axis]
-    yield x, Layout(x.shape, strides, offset)
-
-
-def _pad_gradient(g: Node, y: Node, x: Node, value: Node) -> tuple[Node, Node]:
-    inside = g
-    for axis, (before, _) in enumerate(y.attrs["widths"]):
-        inside = views.slice_axis(inside, axis, before, x.shape[axis])
-    return inside, g - PAD.make(inside, leaves.scalar(0, g.dtype), **y.attrs)
-
-
-def _widths_not_negative(node: Node) -> Iterator[Requirement]:
-    for width in itertools.chain(*node.attrs["widths"]):
-        yield Requirement(width * sizes.minimum(node.count, 1), ">=", 0, "pad: a width must not be negative")
+def _valid_copy(x: Node, *, tag: int | None) -> None:
+    """Its types are all that there is to check."""
 
 
 CONCATENATE = Assembly(
@@ -83,15 +60,7 @@ CONCATENATE = Assembly(
     reference=lambda *parts, axis: np.concatenate(parts, axis),
     gradient=_concatenate_gradient,
     pieces=_concatenate_pieces,
-)
-PAD = Assembly(
-    "pad",
-    Family.ASSEMBLY,
-    _padded,
-    reference=lambda x, value, widths: np.pad(x, widths, constant_values=value),
-    gradient=_pad_gradient,
-    requires=_widths_not_negative,
-    pieces=_pad_pieces,
+    valid=_valid_concatenate,
 )
 # A dense copy. `tag` keeps apart copies that must not be shared, such as two outputs with one value.
 COPY = Assembly(
@@ -101,6 +70,7 @@ COPY = Assembly(
     reference=lambda x, tag: x,
     gradient=lambda g, y, x: g,
     pieces=lambda node: iter([(node.inputs[0], Layout.dense(node.shape))]),
+    valid=_valid_copy,
 )
 
 
@@ -142,13 +112,3 @@ def pad_constant(x: Node, widths: Sequence[tuple[Size, Size]], value: Any = 0) -
 def pad_axis(x: Node, axis: int, before: Size, after: Size, value: Any = 0) -> Node:
     """`x` padded along one axis."""
     return pad_constant(x, [(before, after) if index == axis else (0, 0) for index in range(x.rank)], value)
-
-
-def dilate(x: Node, axis: int, step: int) -> Node:
-    """`x` with step - 1 zeros between neighbours along an axis."""
-    if step == 1:
-        return x
-    length = x.shape[axis] * step
-    spaced = pad_axis(views.expand_dims(x, axis + 1), axis + 1, 0, step - 1)
-    merged = views.reshape(spaced, shapes.replaced(x.shape, axis, length))
-    return views.slice_axis(merged, axis, 0, sizes.maximum(length - step + 1, 0))

@@ -29,7 +29,8 @@ def composite(
     *,
     reference: Callable[..., Any],
     gradient: Callable[..., Any],
+    valid: Callable[..., None] | None = None,
     infer: Callable[..., tuple[Shape, DType]] = like_first,
 ) -> Composite:
     """Declare a composite primitive."""
-    return Composite(name, Family.COMPOSITE, infer, reference, gradient, expand=expand)
+    return Composite(name, Family.COMPOSITE, infer, reference, gradient, valid=valid, expand=expand)

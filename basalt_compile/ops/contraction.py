@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import dtypes, shapes
+from basalt_compile.graph import dtypes, rules, shapes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.shapes import Shape
@@ -47,9 +47,16 @@ def _contract_gradient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return of_a, contract(_exchange(a, batch, rows), g, batch, rows)
 
 
+def _valid_contract(a: Node, b: Node, *, batch: int, depth: int) -> None:
+    rules.check_computable(a, b)
+    rules.expect(a.dtype != dtypes.BOOL, "it does not take bool")
+    rules.expect(min(batch, depth) >= 0 and batch + depth <= min(a.rank, b.rank), "the operands have too few axes")
+    rules.expect(a.shape[:batch] + a.shape[a.rank - depth :] == b.shape[: batch + depth], f"{a} and {b} do not fit")
+
+
 # [batch, rows, depth] and [batch, depth, columns] give [batch, rows, columns]. Each part is any number of axes; the
 # attributes count those of batch and depth. With a view of windows on the left, this is a convolution.
-CONTRACT = Op("matmul", Family.CONTRACTION, _contracted, contract_reference, _contract_gradient)
+CONTRACT = Op("matmul", Family.CONTRACTION, _contracted, contract_reference, _contract_gradient, valid=_valid_contract)
 
 
 def contract(a: Node, b: Node, batch: int, depth: int) -> Node:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import dtypes, shapes
+from basalt_compile.graph import dtypes, rules, shapes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.shapes import Shape
@@ -91,6 +91,19 @@ def _reference(x: Array, w: Array, window: Window, padding: Any) -> Array:
     return result.reshape(*result.shape[:-2], w.shape[0] * w.shape[-1])
 
 
+def _valid_convolution(x: Node, w: Node, *, window: Window, padding: Padding) -> None:
+    rules.check_computable(x, w)
+    window.check_fits(x.shape[1:-1])
+    rules.expect(len(padding) == window.rank, "the padding has the wrong number of axes")
+    rules.expect(
+        w.rank == window.rank + 3 and w.shape[1:-2] == window.kernel, f"the filter {w} does not fit the window"
+    )
+    rules.expect(
+        shapes.is_static(w.shape) and w.shape[0] * w.shape[-2] == x.shape[-1], f"{w} does not fit the channels"
+    )
+    rules.expect(w.shape[0] != 0, "there are no groups")
+
+
 CONVOLUTION = Composite(
     "convolution",
     Family.COMPOSITE,
@@ -101,6 +114,7 @@ CONVOLUTION = Composite(
         sliding.padded_sides(node.inputs[0].shape[1:-1], node.attrs["padding"]), "convolution"
     ),
     expand=_convolve,
+    valid=_valid_convolution,
 )
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from basalt_compile.errors import ErrorCode
+from basalt_compile.graph import dtypes, rules
 from basalt_compile.graph.node import Family, Node, Op
-from basalt_compile.ops import views
+from basalt_compile.ops import leaves, views
 from basalt_compile.ops.composite import like_first
 
 
@@ -20,13 +21,39 @@ def _by_mode_gradient(g: Node, y: Node, training: Node, inference: Node) -> tupl
     return by_mode(g, zeros, **y.attrs), by_mode(zeros, g, **y.attrs)
 
 
-STOP_GRADIENT = Op("stop_gradient", Family.EFFECT, like_first, reference=lambda x: x, gradient=lambda g, y, x: None)
+def _valid_stop_gradient(x: Node) -> None:
+    """Its types are all that there is to check."""
+
+
+def _valid_guard(x: Node, holds: Node, *, code: int, message: str) -> None:
+    rules.expect(holds.shape == () and holds.dtype == dtypes.BOOL, "the condition is not one bool")
+    rules.expect(code < 0 and ErrorCode.from_code(code) == code, f"there is no error {code}")
+
+
+def _valid_with_update(x: Node, state: Node, value: Node) -> None:
+    rules.expect(leaves.is_variable(state), f"{state} cannot be updated")
+    rules.check_alike(state, value)
+
+
+def _valid_by_mode(training: Node, inference: Node, *, switch: Switch | None) -> None:
+    rules.check_alike(training, inference)
+
+
+STOP_GRADIENT = Op(
+    "stop_gradient",
+    Family.EFFECT,
+    like_first,
+    reference=lambda x: x,
+    gradient=lambda g, y, x: None,
+    valid=_valid_stop_gradient,
+)
 GUARD = Op(
     "guard",
     Family.EFFECT,
     like_first,
     reference=lambda x, holds, code, message: x,
     gradient=lambda g, y, x, holds: (g, None),
+    valid=_valid_guard,
 )
 WITH_UPDATE = Op(
     "with_update",
@@ -34,6 +61,7 @@ WITH_UPDATE = Op(
     like_first,
     reference=lambda x, state, value: x,
     gradient=lambda g, y, x, state, value: (g, None, None),
+    valid=_valid_with_update,
 )
 BY_MODE = Op(
     "by_mode",
@@ -41,6 +69,7 @@ BY_MODE = Op(
     like_first,
     reference=lambda training, inference, switch: inference,
     gradient=_by_mode_gradient,
+    valid=_valid_by_mode,
 )
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import dtypes, shapes
+from basalt_compile.graph import dtypes, rules, shapes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.shapes import Shape
@@ -79,9 +79,24 @@ def elementwise(
     result: DType | None = None,
     cost: int = 1,
     conditions: int = 0,
+    only: DType | None = None,
 ) -> Elementwise:
-    """Declare an elementwise primitive. A lone `c` expression is for floats, and a lone `vector` one for float32."""
-    return Elementwise(
+    """Declare an elementwise primitive. A lone `c` expression is for floats, and a lone `vector` one for float32.
+
+    `only` is the one dtype that it takes, if its C does not serve a whole kind.
+    """
+
+    def valid(*operands: Node) -> None:
+        rules.expect(len(operands) == op.arity, f"it takes {op.arity} operands, not {len(operands)}")
+        rules.check_computable(*operands[conditions:])
+        rules.expect(all(operand.dtype == dtypes.BOOL for operand in operands[:conditions]), "a condition is not bool")
+        dtype = operands[-1].dtype
+        rules.expect(dtype.kind in "".join(op.c) and (only is None or dtype == only), f"it does not take {dtype}")
+        shape = _broadcast_shape(name, operands)
+        for operand in operands:
+            rules.check_broadcast(operand, shape)
+
+    op = Elementwise(
         name,
         Family.ELEMENTWISE,
         infer=lambda *inputs: (_broadcast_shape(name, inputs), inputs[-1].dtype if result is None else result),
@@ -91,7 +106,9 @@ def elementwise(
         vector={"float32": vector} if isinstance(vector, str) else vector or {},
         cost=cost,
         conditions=conditions,
+        valid=valid,
     )
+    return op
 
 
 def _is_number(value: Any) -> bool:
@@ -127,12 +144,17 @@ def _cast_reference(x: Array, dtype: DType) -> Array:
     return np.where(wide >= limits.max, dtype.type(limits.max), np.where(wide <= limits.min, limits.min, inside))
 
 
+def _valid_cast(x: Node, *, dtype: DType) -> None:
+    """Its types are all that there is to check."""
+
+
 CAST = Op(
     "cast",
     Family.ELEMENTWISE,
     infer=lambda x, dtype: (x.shape, dtype),
     reference=_cast_reference,
     gradient=lambda g, y, x: cast(g, x.dtype),
+    valid=_valid_cast,
 )
 
 

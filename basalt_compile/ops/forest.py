@@ -90,6 +90,17 @@ def _reference(x: Array, *tables: Array, combine: str) -> Array:
     return result
 
 
+def _valid_forest(x: Node, *tables: Node, combine: str) -> None:
+    """Only the types need checking here: the primitive checks its tables whenever a node is made."""
+
+
 # Trees are combined in their order, as the libraries that grow them do, so that ties between classes stay ties.
 # The result is constant between thresholds, so no gradient flows.
-FOREST = Op("forest", Family.STANDALONE, _infer, _reference, gradient=lambda g, y, *operands: [None] * len(operands))
+FOREST = Op(
+    "forest",
+    Family.STANDALONE,
+    _infer,
+    _reference,
+    gradient=lambda g, y, *operands: [None] * len(operands),
+    valid=_valid_forest,
+)

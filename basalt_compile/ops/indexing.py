@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
-from basalt_compile.graph import dtypes, shapes
+from basalt_compile.graph import dtypes, rules, shapes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.shapes import Requirement
@@ -57,6 +57,29 @@ def _rank_reference(x: Array, count: int, descending: bool) -> Array:
     return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], -1, kind="stable"))[..., ::-1][..., :count]
 
 
+def _valid_gather(x: Node, indices: Node, *, axis: int) -> None:
+    rules.check_axis(x, axis)
+    rules.expect(indices.dtype == dtypes.INT64, f"the indices are {indices.dtype}")
+
+
+def _valid_scatter(base: Node, indices: Node, updates: Node, *, axis: int, combine: str) -> None:
+    _valid_gather(base, indices, axis=axis)
+    rules.check_computable(base, updates)
+    rules.expect(
+        updates.shape == shapes.replaced(base.shape, axis, *indices.shape), "the updates do not fit the indices"
+    )
+    rules.expect(combine in COMBINERS, f"there is no way to combine called {combine!r}")
+
+
+def _valid_cumsum(x: Node, *, axis: int) -> None:
+    rules.check_computable(x)
+    rules.check_axis(x, axis)
+
+
+def _valid_rank(x: Node, *, count: Size, descending: bool) -> None:
+    _valid_cumsum(x, axis=0)
+
+
 # Indices are int64, and may count from the end. The kernels skip those out of range; `checked` makes that an error.
 GATHER = Op(
     "gather",
@@ -64,8 +87,9 @@ GATHER = Op(
     infer=lambda x, indices, axis: (shapes.replaced(x.shape, axis, *indices.shape), x.dtype),
     reference=lambda x, indices, axis: np.take(x, indices, axis),
     gradient=lambda g, y, x, indices: (scatter(views.zeros_like(x), indices, g, y.attrs["axis"], "add"), None),
+    valid=_valid_gather,
 )
-SCATTER = Op("scatter", Family.STANDALONE, like_first, _scatter_reference, _scatter_gradient)
+SCATTER = Op("scatter", Family.STANDALONE, like_first, _scatter_reference, _scatter_gradient, valid=_valid_scatter)
 # The positions of the `count` first values of each row in sorted order. NaN is the largest; ties keep their order.
 RANK = Op(
     "rank",
@@ -73,6 +97,7 @@ RANK = Op(
     infer=lambda x, count, descending: ((*x.shape[:-1], count), dtypes.INT64),
     reference=_rank_reference,
     requires=lambda node: [Requirement(node.inputs[0].shape[-1], ">=", node.shape[-1], "top_k: k exceeds the axis")],
+    valid=_valid_rank,
 )
 CUMSUM = Op(
     "cumsum",
@@ -80,6 +105,7 @@ CUMSUM = Op(
     like_first,
     reference=lambda x, axis: np.cumsum(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype),
     gradient=lambda g, y, x: views.flip(cumsum(views.flip(g, y.attrs["axis"]), y.attrs["axis"]), y.attrs["axis"]),
+    valid=_valid_cumsum,
 )
 
 

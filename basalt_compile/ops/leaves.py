@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from basalt_compile.errors import ParameterError
-from basalt_compile.graph import dtypes, shapes
+from basalt_compile.graph import dtypes, rules, shapes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Family, Node, Op
+from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size, Symbolic
 
 
@@ -35,16 +36,46 @@ class Data:
         return self.array is other.array or np.array_equal(self.array.view(bits), other.array.view(bits))
 
 
+@runtime_checkable
+class Stored(Protocol):
+    """What a graph knows of the memory behind a parameter or a state."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    frozen: bool
+
+
+def _valid_variable(*, variable: Stored) -> None:
+    """Its types are all that there is to check."""
+
+
 def _variable(name: str) -> Op:
     return Op(
         name,
         Family.LEAF,
         infer=lambda variable: (variable.shape, variable.dtype),
         reference=lambda variable: variable.read(),
+        valid=_valid_variable,
     )
 
 
-INPUT = Op("input", Family.LEAF, infer=lambda name, shape, dtype: (shape, dtype), unique=True)
+def _valid_input(*, name: str, shape: Shape, dtype: DType) -> None:
+    rules.expect(name, "the name is empty")
+
+
+def _valid_constant(*, data: Data, name: str | None) -> None:
+    """Its types are all that there is to check."""
+
+
+def _valid_iota(*, length: Size, dtype: DType) -> None:
+    """Its types are all that there is to check."""
+
+
+def _valid_size(*, size: Size, dtype: DType) -> None:
+    """Its types are all that there is to check."""
+
+
+INPUT = Op("input", Family.LEAF, infer=lambda name, shape, dtype: (shape, dtype), unique=True, valid=_valid_input)
 PARAMETER = _variable("parameter")
 STATE = _variable("state")
 CONSTANT = Op(
@@ -52,18 +83,21 @@ CONSTANT = Op(
     Family.LEAF,
     infer=lambda data, name: (data.array.shape, data.array.dtype),
     reference=lambda data, name: data.array,
+    valid=_valid_constant,
 )
 IOTA = Op(
     "iota",
     Family.VIRTUAL,
     infer=lambda length, dtype: ((length,), dtype),
     reference=lambda length, dtype: np.arange(length).astype(dtype),
+    valid=_valid_iota,
 )
 SIZE = Op(
     "size",
     Family.VIRTUAL,
     infer=lambda size, dtype: ((), dtype),
     reference=lambda size, dtype: np.array(size).astype(dtype),
+    valid=_valid_size,
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import shapes, sizes
+from basalt_compile.graph import rules, shapes, sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Axes
@@ -66,7 +66,15 @@ def _reference(x: Array, axes: tuple[int, ...], share: int, eps: float) -> Any:
     return ((wide - wide.mean(axes, keepdims=True)) / np.sqrt(wide.var(axes, keepdims=True) + eps)).reshape(x.shape)
 
 
-NORMALIZE = composite("normalize", _normalize, reference=_reference, gradient=_gradient)
+def _valid_normalize(x: Node, *, axes: tuple[int, ...], share: int, eps: float) -> None:
+    rules.check_float_reduction(x, axes=axes)
+    rules.expect(0 <= eps < math.inf, f"eps is {eps}")
+    if share != 1:
+        rules.expect(x.rank >= 2 and axes == tuple(range(2, x.rank)), "groups of channels need all the spatial axes")
+        rules.expect(share > 1 and x.shape[1] % share == 0, f"runs of {share} do not divide the channels")
+
+
+NORMALIZE = composite("normalize", _normalize, reference=_reference, gradient=_gradient, valid=_valid_normalize)
 
 
 def check_eps(eps: float) -> float:

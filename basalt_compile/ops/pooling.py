@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ShapeError
-from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph import dtypes, rules, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import leaves, reductions, views
 from basalt_compile.ops import windows as sliding
@@ -35,6 +35,7 @@ FIRST_MAX = composite(
     reference=lambda x, axes: np.max(x, axes, keepdims=True),
     gradient=_to_first_maximum,
     infer=MAX.infer,
+    valid=rules.check_reduction,
 )
 
 

@@ -37,6 +37,7 @@ hash_uniform = elementwise(
     vector={"uint32": "vec_hash_uniform({0}, {1}, {2})"},
     result=dtypes.FLOAT32,
     cost=10,
+    only=dtypes.UINT32,
 )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ShapeError
-from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph import dtypes, rules, shapes, sizes
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.shapes import Axes, Requirement, Shape
@@ -55,14 +55,23 @@ def _product_gradient(g: Node, y: Node, x: Node) -> Node:
     return g * (PROD.make(safe, **y.attrs) / safe) * where(zero, cast(equal(zeros, 1), g.dtype), lone)
 
 
-def _reduction(name: str, combine: Elementwise, identity: Callable[[DType], Any], **rules: Any) -> Reduction:
+def _reduction(name: str, combine: Elementwise, identity: Callable[[DType], Any], **others: Any) -> Reduction:
     ufunc: Any = combine.reference
 
     def reference(x: Any, axes: tuple[int, ...]) -> Any:
         wide = np.float64 if x.dtype.kind == "f" else x.dtype
         return ufunc.reduce(x, axes, wide, keepdims=True, initial=identity(x.dtype))
 
-    return Reduction(name, Family.REDUCTION, _reduced, reference, combine=combine, identity=identity, **rules)
+    return Reduction(
+        name,
+        Family.REDUCTION,
+        _reduced,
+        reference,
+        combine=combine,
+        identity=identity,
+        valid=rules.check_reduction,
+        **others,
+    )
 
 
 SUM = _reduction("sum", arithmetic.add, lambda dtype: 0, gradient=lambda g, y, x: views.broadcast_to(g, x.shape))

@@ -12,27 +12,76 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
-from basalt_compile.graph import dtypes, shapes, walk
+from basalt_compile.graph import dtypes, rules, shapes, walk
+from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Family, Node, Op
-from basalt_compile.graph.shapes import Requirement
+from basalt_compile.graph.shapes import Requirement, Shape
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import effects, views
 
 Body = Callable[[Sequence[Node], Sequence[Node]], tuple[Sequence[Node], Sequence[Node]]]
 
+
+def _valid_step_variable(*, shape: Shape, dtype: DType) -> None:
+    """Its types are all that there is to check."""
+
+
+def _valid_loop(*operands: Node, carries: int, sequences: int, length: Size, reverse: bool) -> None:
+    rules.check_shape((length,))
+    rules.expect(
+        min(carries, sequences) >= 0 and 0 < 3 * carries + 2 * sequences <= len(operands), "operands are missing"
+    )
+    loop = Loop.of(LOOP.make(*operands, carries=carries, sequences=sequences, length=length, reverse=reverse))
+    rules.expect(all(x.op is STEP_VARIABLE for x in (*loop.carries, *loop.items)), "a step variable is something else")
+    rules.expect(len(loop.variables) == carries + sequences, "a step variable is there twice")
+    for x in (*loop.initial, *loop.sequences):
+        rules.expect(loop.variables.isdisjoint(free_variables(x)), "a loop starts from its own step variable")
+    for initial, carry, following in zip(loop.initial, loop.carries, loop.following, strict=True):
+        rules.check_alike(carry, initial)
+        rules.check_alike(carry, following)
+    for sequence, item in zip(loop.sequences, loop.items, strict=True):
+        rules.expect(
+            (sequence.shape, sequence.dtype) == ((length, *item.shape), item.dtype), f"{item} is not of {sequence}"
+        )
+
+
+def _valid_final(loop: Node, *, index: int) -> None:
+    rules.expect(loop.op is LOOP and 0 <= index < loop.attrs["carries"], f"{loop} has no carry {index}")
+
+
+def _valid_stacked(loop: Node, value: Node) -> None:
+    rules.expect(loop.op is LOOP, f"{loop} is not a loop")
+    rules.expect(value in walk.ordered(loop.inputs, Invariants(loop)), f"{value} is not of the loop's body")
+    scope = free_variables(loop) | Loop.of(loop).variables
+    rules.expect(free_variables(value) <= scope, f"{value} is of another loop")
+
+
 # A carry's value as a step begins, or a sequence's item for that step.
-STEP_VARIABLE = Op("step_variable", Family.LEAF, infer=lambda shape, dtype: (shape, dtype), unique=True)
+STEP_VARIABLE = Op(
+    "step_variable", Family.LEAF, infer=lambda shape, dtype: (shape, dtype), unique=True, valid=_valid_step_variable
+)
 # Its operands are the fields of `Loop`. Its own value means nothing; it is a float so that gradients reach it.
 LOOP = Op(
     "loop",
     Family.STANDALONE,
     infer=lambda *operands, carries, sequences, length, reverse: ((), dtypes.FLOAT32),
     requires=lambda node: [Requirement(node.attrs["length"], ">=", 0, "a loop's length must not be negative")],
+    valid=_valid_loop,
 )
 # A carry after the last step.
-FINAL = Op("final", Family.STANDALONE, lambda loop, index: (loop.inputs[index].shape, loop.inputs[index].dtype))
+FINAL = Op(
+    "final",
+    Family.STANDALONE,
+    lambda loop, index: (loop.inputs[index].shape, loop.inputs[index].dtype),
+    valid=_valid_final,
+)
 # The value that a node of the body has at each step, in the order of the sequences.
-STACKED = Op("stacked", Family.STANDALONE, lambda loop, value: ((loop.attrs["length"], *value.shape), value.dtype))
+STACKED = Op(
+    "stacked",
+    Family.STANDALONE,
+    lambda loop, value: ((loop.attrs["length"], *value.shape), value.dtype),
+    valid=_valid_stacked,
+)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
-"""Primitives that only change strides, and the shape functions that are built from them."""
+"""Primitives that only change strides, and the shape functions that are built from them.
+
+Padding is here too, since it and slicing are each other's gradients.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import dtypes, shapes, sizes
-from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph import dtypes, rules, shapes, sizes
+from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.layout import Layout
-from basalt_compile.graph.node import Family, Node, Op
+from basalt_compile.graph.node import MAX_TENSOR_BYTES, Family, Node, Op
 from basalt_compile.graph.shapes import Axes, Requirement, Shape
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import leaves
@@ -23,6 +27,13 @@ class View(Op):
     """A view. `restride(node, layout of its operand)` gives its layout, or None if the operand must be copied."""
 
     restride: Callable[[Node, Layout], Layout | None]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Assembly(Op):
+    """`pieces(node)` gives operands and the regions that they are broadcast to. The regions tile the result."""
+
+    pieces: Callable[[Node], Iterator[tuple[Node, Layout]]]
 
 
 def _same_count(node: Node) -> Iterator[Requirement]:
@@ -55,17 +66,52 @@ def _slice_layout(node: Node, layout: Layout) -> Layout:
     return Layout(node.shape, strides, layout.offset + stride * node.attrs["start"])
 
 
-def _slice_gradient(g: Node, y: Node, x: Node) -> Node:
-    from basalt_compile.ops import assembly  # padding and slicing are each other's gradients
+def _zero_padded(x: Node, axis: int, before: Size, after: Size) -> Node:
+    widths = tuple((before, after) if index == axis else (0, 0) for index in range(x.rank))
+    return x if (before, after) == (0, 0) else PAD.make(x, leaves.scalar(0, x.dtype), widths=widths)
 
+
+def _dilated(x: Node, axis: int, step: int) -> Node:
+    """`x` with step - 1 zeros between neighbours along an axis."""
+    if step == 1:
+        return x
+    length = x.shape[axis] * step
+    spaced = _zero_padded(expand_dims(x, axis + 1), axis + 1, 0, step - 1)
+    merged = reshape(spaced, shapes.replaced(x.shape, axis, length))
+    return slice_axis(merged, axis, 0, sizes.maximum(length - step + 1, 0))
+
+
+def _slice_gradient(g: Node, y: Node, x: Node) -> Node:
     axis, start, length, step = (y.attrs[key] for key in ("axis", "start", "length", "step"))
     if length == 0:
         return zeros_like(x)
     if step < 0:
         # A slice that turns out empty has no last element to start from.
         g, start, step = flip(g, axis), (start + (length - 1) * step) * sizes.minimum(length, 1), -step
-    spread = assembly.dilate(g, axis, step)
-    return assembly.pad_axis(spread, axis, start, x.shape[axis] - start - spread.shape[axis])
+    spread = _dilated(g, axis, step)
+    return _zero_padded(spread, axis, start, x.shape[axis] - start - spread.shape[axis])
+
+
+def _valid_reshape(x: Node, *, shape: Shape) -> None:
+    """Its types are all that there is to check."""
+
+
+def _valid_assume(x: Node, *, shape: Shape, reason: str) -> None:
+    rules.expect(len(shape) == x.rank, f"{x} cannot be {shape}")
+
+
+def _valid_transpose(x: Node, *, axes: tuple[int, ...]) -> None:
+    rules.expect(sorted(axes) == list(range(x.rank)), f"{axes} is not an order of {x.rank} axes")
+
+
+def _valid_broadcast(x: Node, *, shape: Shape) -> None:
+    rules.check_broadcast(x, shape)
+
+
+def _valid_slice(x: Node, *, axis: int, start: Size, length: Size, step: int) -> None:
+    rules.check_axis(x, axis)
+    rules.expect(0 < abs(step) <= MAX_TENSOR_BYTES, f"the step is {step}")
+    rules.expect(not isinstance(start, int) or abs(start) <= MAX_TENSOR_BYTES, f"the start is {start}")
 
 
 RESHAPE = View(
@@ -76,6 +122,7 @@ RESHAPE = View(
     gradient=lambda g, y, x: reshape(g, x.shape),
     requires=_same_count,
     restride=lambda node, layout: layout.reshaped(node.shape),
+    valid=_valid_reshape,
 )
 # Renames sizes that must be equal but are not provably so.
 ASSUME = View(
@@ -88,6 +135,7 @@ ASSUME = View(
     restride=lambda node, layout: Layout(
         node.shape, shapes.dense_strides(node.shape) if layout.is_contiguous else layout.strides, layout.offset
     ),
+    valid=_valid_assume,
 )
 TRANSPOSE = View(
     "transpose",
@@ -96,6 +144,7 @@ TRANSPOSE = View(
     reference=lambda x, axes: x.transpose(axes),
     gradient=lambda g, y, x: transpose(g, shapes.inverse(y.attrs["axes"])),
     restride=lambda node, layout: layout.select(node.attrs["axes"]),
+    valid=_valid_transpose,
 )
 BROADCAST = View(
     "broadcast",
@@ -104,6 +153,7 @@ BROADCAST = View(
     reference=lambda x, shape: np.broadcast_to(x, shape),
     gradient=lambda g, y, x: g,
     restride=lambda node, layout: layout.broadcast(node.shape),
+    valid=_valid_broadcast,
 )
 SLICE = View(
     "slice",
@@ -113,6 +163,54 @@ SLICE = View(
     gradient=_slice_gradient,
     requires=_slice_in_range,
     restride=_slice_layout,
+    valid=_valid_slice,
+)
+
+
+def _padded(x: Node, value: Node, widths: tuple[tuple[Size, Size], ...]) -> tuple[Shape, DType]:
+    return tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)), x.dtype
+
+
+def _pad_pieces(node: Node) -> Iterator[tuple[Node, Layout]]:
+    x, value = node.inputs
+    strides = shapes.dense_strides(node.shape)
+    inner = node.shape
+    offset: Size = 0
+    for axis, (before, after) in enumerate(node.attrs["widths"]):
+        for start, width in ((0, before), (before + x.shape[axis], after)):
+            yield value, Layout(shapes.replaced(inner, axis, width), strides, offset + start * strides[axis])
+        inner, offset = shapes.replaced(inner, axis, x.shape[axis]), offset + before * strides[axis]
+    yield x, Layout(x.shape, strides, offset)
+
+
+def _pad_gradient(g: Node, y: Node, x: Node, value: Node) -> tuple[Node, Node]:
+    inside = g
+    for axis, (before, _) in enumerate(y.attrs["widths"]):
+        inside = slice_axis(inside, axis, before, x.shape[axis])
+    return inside, g - PAD.make(inside, leaves.scalar(0, g.dtype), **y.attrs)
+
+
+def _widths_not_negative(node: Node) -> Iterator[Requirement]:
+    for width in itertools.chain(*node.attrs["widths"]):
+        yield Requirement(width * sizes.minimum(node.count, 1), ">=", 0, "pad: a width must not be negative")
+
+
+def _valid_pad(x: Node, value: Node, *, widths: tuple[tuple[Size, Size], ...]) -> None:
+    rules.expect(len(widths) == x.rank > 0 and value.shape == () and value.dtype == x.dtype, "the padding does not fit")
+    for pair in widths:
+        for width in pair:
+            rules.check_shape([width])
+
+
+PAD = Assembly(
+    "pad",
+    Family.ASSEMBLY,
+    _padded,
+    reference=lambda x, value, widths: np.pad(x, widths, constant_values=value),
+    gradient=_pad_gradient,
+    requires=_widths_not_negative,
+    pieces=_pad_pieces,
+    valid=_valid_pad,
 )
 
 

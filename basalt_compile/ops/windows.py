@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import shapes, sizes
+from basalt_compile.graph import rules, shapes, sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.layout import Layout
-from basalt_compile.graph.node import Family, Node, Op
+from basalt_compile.graph.node import MAX_TENSOR_BYTES, Family, Node, Op
 from basalt_compile.graph.shapes import Requirement, Shape
 from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.ops import assembly, views
@@ -21,6 +21,7 @@ Steps = tuple[int, ...]
 Padding = tuple[tuple[Size, Size], ...]
 
 
+@rules.record
 @dataclass(frozen=True)
 class Window:
     """How a window moves along each spatial axis."""
@@ -43,6 +44,14 @@ class Window:
     def tap_axes(self) -> Steps:
         """Where the taps are in [batch, positions..., taps..., channels]."""
         return tuple(range(1 + self.rank, 1 + 2 * self.rank))
+
+    def check_fits(self, sides: Shape) -> None:
+        """Refuse a saved file's window that cannot slide over these sides."""
+        parts = (self.kernel, self.stride, self.dilation)
+        rules.expect(sides and all(len(steps) == len(sides) for steps in parts), "the window's axes do not fit")
+        steps = (step for steps in parts for step in steps)
+        rules.expect(all(0 < step <= MAX_TENSOR_BYTES for step in steps), "a window's step is out of range")
+        rules.check_shape(self.spans)
 
     def positions(self, sides: Shape) -> Shape:
         """How many windows fit along each side."""
@@ -146,6 +155,10 @@ def _overlap_add_reference(x: Array, window: Window, sides: tuple[int, ...]) -> 
     return result
 
 
+def _valid_windows(x: Node, *, window: Window) -> None:
+    window.check_fits(x.shape[1:-1])
+
+
 WINDOWS = views.View(
     "windows",
     Family.VIEW,
@@ -154,13 +167,23 @@ WINDOWS = views.View(
     gradient=lambda g, y, x: overlap_add(g, y.attrs["window"], x.shape[1:-1]),
     requires=lambda node: node.attrs["window"].require(node.inputs[0].shape[1:-1], "windows"),
     restride=lambda node, layout: node.attrs["window"].over(layout),
+    valid=_valid_windows,
 )
+
+
+def _valid_overlap_add(x: Node, *, window: Window, sides: Shape) -> None:
+    rules.check_computable(x)
+    window.check_fits(sides)
+    rules.expect(x.shape[1:-1] == (*window.positions(sides), *window.kernel), f"{x} is not the windows over {sides}")
+
+
 OVERLAP_ADD = Op(
     "overlap_add",
     Family.STANDALONE,
     infer=lambda x, window, sides: ((x.shape[0], *sides, x.shape[-1]), x.dtype),
     reference=_overlap_add_reference,
     gradient=lambda g, y, x: windows(g, y.attrs["window"]),
+    valid=_valid_overlap_add,
 )
 
 

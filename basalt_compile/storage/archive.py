@@ -16,7 +16,8 @@ import safetensors.numpy
 from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array
-from basalt_compile.storage.checks import DamageError, expect, field
+from basalt_compile.graph.rules import DamageError, expect
+from basalt_compile.storage.checks import field
 
 FORMAT, VERSION = "basalt", 1
 DOCUMENT, ARRAYS, CHECKSUMS = "model.json", "arrays.safetensors", "SHA256SUMS"

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-import basalt_compile.storage.rules  # noqa: F401
 from basalt_compile.errors import BasaltError, ClosedError, OutOfMemoryError, UnsupportedError
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import OPS, Node
+from basalt_compile.graph.rules import MAX_TERMS, RECORDS, DamageError, expect
 from basalt_compile.graph.sizes import Atom, Clamped, Quotient, Size, Symbolic
 from basalt_compile.graph.validation import MAX_NODES
 from basalt_compile.native.context import Context
@@ -22,7 +22,7 @@ from basalt_compile.native.variable import Variable, read_all
 from basalt_compile.ops.effects import Switch
 from basalt_compile.ops.leaves import Data
 from basalt_compile.storage import checks
-from basalt_compile.storage.checks import DamageError, expect, field
+from basalt_compile.storage.checks import field
 
 MAX_DEGREE = 64  # the factors in one term of a size
 
@@ -94,7 +94,7 @@ class Writer:
         return self._record(value)
 
     def _record(self, value: Any) -> Any:
-        if type(value) not in checks.RECORDS.values():
+        if type(value) not in RECORDS.values():
             raise UnsupportedError(f"an attribute of the type {type(value).__name__} cannot be saved")
         fields = {each.name: self._value(getattr(value, each.name)) for each in dataclasses.fields(value) if each.init}
         return {"record": {"class": type(value).__name__, "fields": fields}}
@@ -183,7 +183,7 @@ class Reader:
                 return struct.unpack(">d", bytes.fromhex(bits))[0]
             case {"dtype": str(name)} if name in dtypes.SUPPORTED:
                 return dtypes.SUPPORTED[name]
-            case {"size": terms} if checks.conforms(terms, list[list[Any]]) and len(terms) <= checks.MAX_TERMS:
+            case {"size": terms} if checks.conforms(terms, list[list[Any]]) and len(terms) <= MAX_TERMS:
                 return sum(map(self._term, terms))
             case {"node": number}:
                 return numbered(self._nodes, number)
@@ -195,9 +195,9 @@ class Reader:
                 return variable
             case {"switch": number}:
                 return numbered(self.switches, number)
-            case {"record": {"class": str(name), "fields": dict(fields)}} if name in checks.RECORDS:
+            case {"record": {"class": str(name), "fields": dict(fields)}} if name in RECORDS:
                 values = {key: self._value(item) for key, item in fields.items()}
-                return checks.checked_call(checks.RECORDS[name], (), values)
+                return checks.checked_call(RECORDS[name], (), values)
         raise DamageError("an attribute is of no known kind")
 
 

@@ -15,7 +15,6 @@ from basalt_compile import nn, optim, program
 from basalt_compile.graph.node import OPS
 from basalt_compile.ops import lowered, reference
 from basalt_compile.passes import loops
-from basalt_compile.storage.checks import RULES
 from tests.storage.models import batch, from_bytes, to_bytes, training_step, varied_feeds, varied_graph
 from tests.support import ROOT, run_python
 
@@ -105,8 +104,8 @@ def test_every_primitive_but_the_compilers_own_has_a_rule():
     internal = {
         op for module in (lowered, loops) for op in vars(module).values() if any(op is each for each in OPS.values())
     }
-    assert set(OPS.values()) - set(RULES) <= internal
-    assert not {lowered.PACK, lowered.TILED, lowered.PREPARED, loops.CLOSED_LOOP} & set(RULES)
+    assert {op for op in OPS.values() if not op.valid} <= internal
+    assert not any(op.valid for op in (lowered.PACK, lowered.TILED, lowered.PREPARED, loops.CLOSED_LOOP))
 
 
 KILLED = """
