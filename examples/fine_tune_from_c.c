@@ -53,7 +53,7 @@ int main(void)
         return 1;
     }
 
-    file = fopen("state.bin", "wb");
+    file = gestures_state_seal(state) ? NULL : fopen("state.bin", "wb");
     if (!file || fwrite(state, sizeof state, 1, file) != 1 || fclose(file)) {
         fputs("cannot write state.bin\n", stderr);
         return 1;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import tokenize
 import zipfile
 import zlib
@@ -14,7 +13,7 @@ import numpy as np
 import typer
 
 from basalt_compile.errors import GraphError, ParameterError
-from basalt_compile.exporting.answers import RECIPES
+from basalt_compile.exporting import trials
 from basalt_compile.frontend import feeds
 from basalt_compile.frontend.function import Function
 from basalt_compile.graph.dtypes import Array
@@ -66,15 +65,26 @@ def listed(results: Any) -> list[Array]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
+def dimensions_of(function: Function, inputs: Sequence[Array]) -> dict[str, int]:
+    """The named dimensions that inputs give."""
+    return feeds.read_dimensions(function._computation.inputs, [array.shape for array in inputs])
+
+
 def made_up(function: Function, dims: Mapping[str, int], call: Callable[..., Any]) -> list[Array]:
     """Inputs that `call` accepts, and if possible such that its results are finite."""
-    accepted = None
-    for recipe in RECIPES:
-        inputs = [recipe.array(node, dims, seed) for seed, node in enumerate(function._computation.inputs, 1)]
-        with contextlib.suppress(ValueError, GraphError):
-            if all(np.isfinite(output).all() for output in listed(call(*inputs))):
-                return inputs
-            accepted = inputs if accepted is None else accepted
-    if accepted is None:
-        raise ParameterError("the model refuses made-up inputs: give real ones, as .npy or .npz files")
-    return accepted
+    computation = function._specification.explicit
+    best, best_worth, refusal = None, -1.0, None
+    for trial in trials.made_up(computation, dims):
+        inputs = trials.arrays(trial, computation.inputs, dims)
+        try:
+            worth = trials.finite_share(listed(call(*inputs)))
+        except (ValueError, GraphError) as error:
+            refusal = refusal or error
+            continue
+        if worth > best_worth:
+            best, best_worth = inputs, worth
+        if worth == 1:
+            break
+    if best is None:
+        raise ParameterError(f"the model refuses made-up inputs ({refusal}): give real ones, as .npy or .npz files")
+    return best

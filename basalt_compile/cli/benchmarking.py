@@ -11,7 +11,6 @@ import numpy as np
 import typer
 
 from basalt_compile.cli import arrays, models
-from basalt_compile.frontend import feeds
 from basalt_compile.frontend.function import Function
 from basalt_compile.graph import sizes
 from basalt_compile.graph.dtypes import Array
@@ -50,7 +49,7 @@ def bench(
         given = arrays.from_files(function, inputs)
     else:
         given = arrays.made_up(function, models.sizes_or_ones(function, {}), function)
-    dims = feeds.read_dimensions(function._computation.inputs, [array.shape for array in given])
+    dims = arrays.dimensions_of(function, given)
     _times(function, given, seconds * WARM_UP_SHARE)
     times = _times(function, given, seconds)
     fastest, median, slow = np.quantile(times, [0, 0.5, 0.95])

@@ -7,14 +7,16 @@ from typing import Annotated
 
 import typer
 
-from basalt_compile.cli import models
+from basalt_compile.cli import arrays, models
 from basalt_compile.codegen import spelling
 from basalt_compile.errors import ParameterError
+from basalt_compile.exporting import bundle, folder
 
 
 def export(
     model: models.Model,
     directory: Annotated[Path, typer.Argument(metavar="DIRECTORY", help="The folder to write into.")],
+    inputs: arrays.Files = None,
     name: Annotated[str | None, typer.Option(help="The prefix of files and symbols; by default, the file's.")] = None,
     target: models.Target = "portable",
     threads: models.ExportThreads = 1,
@@ -22,7 +24,7 @@ def export(
     max_dim: models.MaxDims = None,
     method: models.Method = None,
 ) -> None:
-    """Write a model as standalone C, with a self-test."""
+    """Write a model as standalone C, with a self-test on given or made-up inputs."""
     function = models.load(model, dim, method)
     maxima = models.maxima(function, max_dim)
     if missing := [dimension for dimension in models.dimensions(function) if dimension not in maxima]:
@@ -31,5 +33,6 @@ def export(
             f"argument with --max-dim {missing[0]}=SIZE"
         )
     name = spelling.word(model.stem, "model") if name is None else name
-    function.export(directory, name=name, target=target, threads=threads, max_dims=maxima)
-    print(f"Wrote {name}_run to {directory / f'{name}.c'}; {directory / 'README.md'} says how to build it.")
+    source = function._as_source("run", arrays.from_files(function, inputs) if inputs else None)
+    readme = folder.write(bundle.plan([source], name, target, threads, maxima), directory)
+    print(f"Wrote {name}_run to {directory / f'{name}.c'}; {readme} says how to build it.")

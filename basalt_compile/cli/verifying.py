@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import runpy
 import subprocess
@@ -13,10 +14,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from basalt_compile.cli import arrays, models
+from basalt_compile.cli import arrays, models, rounding
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, UnsupportedError, import_extra
-from basalt_compile.exporting import limits
-from basalt_compile.frontend import feeds
+from basalt_compile.exporting import limits, trials
+from basalt_compile.exporting.answers import MOST_ROUNDING, SMALLEST_SCALE
 from basalt_compile.frontend.function import Function
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
@@ -27,10 +28,10 @@ from basalt_compile.targets import target_named
 
 CALLS = 3  # of a function that writes state
 LARGEST_TRIED = 4096  # where a dimension needs a size, and the user gave none
-SMALLEST_SCALE = 1e-2  # below it an output may be all rounding, so differences are taken as a share of this
+TOLERANCE = 1e-3
 
 
-def difference(found: Array, expected: Array) -> float:
+def difference(found: Array, expected: Array, floor: float = SMALLEST_SCALE) -> float:
     """The largest difference, as a share of the largest value. Shapes, integers, NaN and infinities must be equal."""
     if found.shape != expected.shape:
         return math.inf
@@ -40,16 +41,33 @@ def difference(found: Array, expected: Array) -> float:
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
         return math.inf
     wide = expected[finite].astype(np.float64)
-    return float(np.abs(found[finite] - wide).max(initial=0) / np.abs(wide).max(initial=SMALLEST_SCALE))
+    return float(np.abs(found[finite] - wide).max(initial=0) / np.abs(wide).max(initial=floor))
 
 
-def _by_reference(function: Function, inputs: Sequence[Array], calls: int) -> list[list[Array]]:
+def _is_rounding(found: Array, expected: Array, plain: Array, shaken: Sequence[Array]) -> bool:
+    """Whether a difference is no larger than those that other rounding makes in the reference, `plain`."""
+    if found.shape != expected.shape:
+        return False
+    if expected.dtype.kind != "f":
+        flips = max(int(np.sum(other != plain)) for other in shaken)
+        return int(np.sum(found != expected)) <= min(2 * flips, max(MOST_ROUNDING * found.size, 1))
+    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    scale = max(largest, SMALLEST_SCALE)
+    noise = max(gap for other in [plain, *shaken] if (gap := difference(other, plain, scale)) < math.inf)
+    return difference(found, expected) <= TOLERANCE * largest / scale + min(2 * noise, MOST_ROUNDING)
+
+
+def _by_reference(
+    function: Function, inputs: Sequence[Array], calls: int, apply: reference.Apply = reference.apply
+) -> list[list[Array]]:
     """The outputs of successive calls, by each primitive's meaning in NumPy."""
     computation = function._specification.explicit
     values: dict[Node, Array] = dict(zip(computation.inputs, inputs, strict=True))
     count, steps = len(computation.outputs), []
     for _ in range(calls):
-        results = reference.evaluate([*computation.outputs, *(value for _, value in computation.updates)], values)
+        results = reference.evaluate(
+            [*computation.outputs, *(value for _, value in computation.updates)], values, apply
+        )
         values |= zip((node for node, _ in computation.updates), results[count:], strict=True)
         steps.append(results[:count])
     return steps
@@ -59,9 +77,11 @@ def _by_onnx_runtime(path: Path, function: Function, inputs: Sequence[Array]) ->
     runtime = import_extra("onnxruntime", "verify")
     runtime.disable_telemetry_events()
     runtime.set_default_logger_severity(4)  # its errors are reported below, once
+    options = runtime.SessionOptions()  # some of its rewrites are approximate, and its fused int8 kernels can saturate
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     named = {node.name: array for node, array in zip(function._computation.inputs, inputs, strict=True)}
     try:
-        results = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"]).run(None, named)
+        results = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"]).run(None, named)
     except Exception as error:  # its exceptions have no closer base
         raise UnsupportedError(f"ONNX Runtime cannot run {path}, so nothing was compared: {error}") from error
     if len(results) != len(function.graph.outputs) or not all(
@@ -83,18 +103,61 @@ def _built(folder: Path) -> Any:
     return runpy.run_path(str(folder / "model.py"))["Model"]()
 
 
+def _compare(
+    function: Function,
+    inputs: Sequence[Array],
+    found: Sequence[Sequence[Array]],
+    known: Sequence[Sequence[Array]],
+    peer: str,
+    tolerance: float | None,
+) -> None:
+    """Print each output's difference over all the calls, and raise if one is too large."""
+    if function.graph.outputs and not trials.finite_share([output for step in known for output in step]):
+        raise ParameterError(f"{peer} gives no finite result on these inputs, so nothing was compared: give others")
+
+    @functools.cache
+    def references() -> list[list[list[Array]]]:
+        ways = [reference.apply, *map(rounding.shaken, range(rounding.TRIALS))]
+        return [_by_reference(function, inputs, len(known), apply) for apply in ways]
+
+    def agrees(call: int, index: int) -> bool:
+        ours, theirs = found[call][index], known[call][index]
+        if tolerance is not None:
+            return difference(ours, theirs) <= tolerance
+        if difference(ours, theirs, floor=math.ulp(0)) <= TOLERANCE:
+            return True
+        plain, *shaken = (run[call][index] for run in references())
+        return _is_rounding(ours, theirs, plain, shaken)
+
+    rows, problems = [], []
+    for index, name in enumerate(models.output_names(function)):
+        worst = max(difference(ours[index], theirs[index]) for ours, theirs in zip(found, known, strict=True))
+        passed = all(agrees(call, index) for call in range(len(known)))
+        excused = passed and tolerance is None and worst > TOLERANCE
+        rows.append((name, f"{worst:.1e}{', which rounding alone can make' * excused}"))
+        if not passed:
+            limit = "more than rounding explains" if tolerance is None else f"above {tolerance:g}"
+            problems.append(f"the output {name!r} differs from {peer} by {worst:.1e}, {limit}")
+    print(table([("output", "difference"), *rows]))
+    if problems:
+        raise GraphError(problems[0])
+
+
 def verify(
     model: models.Model,
     inputs: arrays.Files = None,
     target: models.Target = "portable",
     threads: models.ExportThreads = 1,
-    tolerance: Annotated[float, typer.Option(help="The difference allowed, as a share of the largest value.")] = 1e-3,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="The difference allowed, as a share of the largest value; by default, 1e-3 and rounding."),
+    ] = None,
     dim: models.Dims = None,
     max_dim: models.MaxDims = None,
     method: models.Method = None,
 ) -> None:
     """Build a model's export, and compare its results with NumPy's, or for an .onnx file with ONNX Runtime's."""
-    if not 0 <= tolerance < math.inf:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
         raise typer.BadParameter(f"--tolerance must be finite and not negative, not {tolerance}")
     if target != "native" and not toolchain().runs(target_named(target)):
         raise ParameterError(
@@ -104,14 +167,15 @@ def verify(
     maxima, given = models.maxima(function, max_dim), arrays.from_files(function, inputs) if inputs else None
     if given is None:
         bounds = {name: maxima.get(name, LARGEST_TRIED) for name in models.dimensions(function)}
-        dims = limits.sample_dimensions(models.requirements(function), bounds)
+        dims = trials.small_dimensions(function._specification.explicit, bounds)
         dims = dims if limits.unmet(models.requirements(function), dims | maxima) else dims | maxima
     else:
-        dims = feeds.read_dimensions(function._computation.inputs, [array.shape for array in given])
+        dims = arrays.dimensions_of(function, given)
     maxima = {name: max(size, 1) for name, size in dims.items()} | maxima
 
     with tempfile.TemporaryDirectory(prefix="basalt") as folder:
-        exported = _built(function.export(folder, name="model", target=target, threads=threads, max_dims=maxima))
+        function.export(folder, name="model", target=target, threads=threads, max_dims=maxima, inputs=given)
+        exported = _built(Path(folder))
         given = arrays.made_up(function, dims, exported.run) if given is None else given
         exported.reset_state()
         calls = CALLS if function._specification.explicit.updates else 1
@@ -120,15 +184,10 @@ def verify(
         except ValueError as error:
             raise BasaltError.from_status(getattr(error, "status", -1), f"the export refused: {error}") from error
 
-    peer = "ONNX Runtime" if models.is_onnx(model) else "the NumPy reference"
-    known = (
-        [_by_onnx_runtime(model, function, given)] if models.is_onnx(model) else _by_reference(function, given, calls)
-    )
-    worst = {
-        name: max(difference(ours[index], theirs[index]) for ours, theirs in zip(found, known, strict=False))
-        for index, name in enumerate(models.output_names(function))
-    }
-    print(table([("output", "difference"), *((name, f"{value:.1e}") for name, value in worst.items())]))
-    if wrong := [name for name, value in worst.items() if value > tolerance]:
-        raise GraphError(f"the output {wrong[0]!r} differs from {peer} by {worst[wrong[0]]:.1e}, above {tolerance:g}")
-    print(f"The export passes its self-test, and agrees with {peer}{', with ' * bool(dims)}{models.spelled(dims)}.")
+    # What keeps state in an ONNX model is a random key, and ONNX Runtime draws other numbers.
+    by_runtime = models.is_onnx(model) and calls == 1
+    peer = "ONNX Runtime" if by_runtime else "the NumPy reference"
+    known = [_by_onnx_runtime(model, function, given)] if by_runtime else _by_reference(function, given, calls)
+    _compare(function, given, found, known, peer, tolerance)
+    compared = f"agrees with {peer}" if function.graph.outputs else "has no outputs to compare"
+    print(f"The export passes its self-test, and {compared}{', with ' * bool(dims)}{models.spelled(dims)}.")

@@ -23,10 +23,17 @@ from basalt_compile.native.toolchain import toolchain
 from basalt_compile.native.variable import read_all
 from basalt_compile.ops import leaves
 from basalt_compile.passes.computation import Computation, Options
-from basalt_compile.passes.effects import collect_effects
 from basalt_compile.targets import target_named
 
 LEARNING_RATE = "optimizer.lr"
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Real inputs for a self-test, checked, and the dimensions that they give."""
+
+    arrays: Sequence[Array]
+    dims: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,10 @@ class Source:
 
     name: str
     computation: Computation
-    output_names: Sequence[str] | None = None
-    trains: bool = False
+    explicit: Computation  # the same, with every check, update and requirement listed
+    output_names: Sequence[str] | None
+    trains: bool
+    examples: Examples | None
 
     @property
     def learning_rate(self) -> Node | None:
@@ -147,9 +156,9 @@ def _entry(source: Source, routine: Routine, module: Module, maxima: Mapping[str
     )
 
 
-def _kept(sources: Sequence[Source], options: Options) -> list[Node]:
+def _kept(sources: Sequence[Source]) -> list[Node]:
     """The variables that are state: what any function writes, and the learning rates. The rest is frozen."""
-    written = [node for source in sources for node, _ in collect_effects(source.computation, options).updates]
+    written = [node for source in sources for node, _ in source.explicit.updates]
     return list(dict.fromkeys([*filter(None, (source.learning_rate for source in sources)), *written]))
 
 
@@ -162,9 +171,10 @@ def plan(sources: Sequence[Source], name: str, target: str, threads: int, max_di
     inputs = [node for computation in computations for node in computation.inputs]
     maxima = limits.check_maxima(validation.input_dimensions(inputs), max_dims)
     chosen = toolchain().native_target if target == "native" else target_named(target)
-    options = dataclasses.replace(program.current_options(), target=chosen, threaded=threads > 1)
-    kept = _kept(sources, options)
-    options = dataclasses.replace(options, volatile=frozenset(kept))
+    kept = _kept(sources)
+    options = dataclasses.replace(
+        program.current_options(), target=chosen, threaded=threads > 1, volatile=frozenset(kept)
+    )
 
     variables = list(dict.fromkeys(node for each in computations for node in program.variables_of(each)))
     values = dict(zip(variables, read_all([node.attrs["variable"] for node in variables]), strict=True))

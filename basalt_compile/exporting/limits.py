@@ -100,6 +100,13 @@ def unmet(requirements: Sequence[Requirement], dims: Mapping[str, int]) -> Requi
     return None
 
 
+def check_met(requirements: Sequence[Requirement], dims: Mapping[str, int]) -> None:
+    """Refuse dimensions that a computation does not accept."""
+    if failed := unmet(requirements, dims):
+        given = ", ".join(f"{name} = {size}" for name, size in dims.items())
+        raise ShapeError(f"{failed.reason}: that needs {failed.left} {failed.relation} {failed.right}, but {given}")
+
+
 def _trials(maxima: Sequence[int]) -> Iterator[Sequence[int]]:
     for size in range(SAMPLE_SIZE, min(max(maxima, default=0), MAX_TRIALS)):
         yield [min(size, most) for most in maxima]

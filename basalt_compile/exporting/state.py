@@ -5,9 +5,11 @@ It begins with a directory, so that its bytes alone are enough to take it back i
 
 from __future__ import annotations
 
+import builtins
 import hashlib
 import json
 import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,8 +22,11 @@ from basalt_compile.passes.computation import Computation
 from basalt_compile.program import variables_of
 from basalt_compile.schedule.memory import ALIGNMENT, aligned
 
-MAGIC, VERSION = b"BASALT-S", 1
-HEADER = struct.Struct("<8sIIQ8s")  # magic, version, functions, bytes in all, a digest of the directory
+MAGIC, VERSION = b"BASALT-S", 2
+# The magic, the version, functions, bytes in all, and a seal: 4 bytes of the directory's digest and the CRC-32 of all
+# that follows. In format 1 the seal is 8 bytes of the digest, and nothing else differs.
+HEADER = struct.Struct("<8sIIQ8s")
+CHECKSUM_OFFSET = 28
 FUNCTION = struct.Struct("<8sI")  # signature, variables; then each one's offset in units of ALIGNMENT, or 0
 
 
@@ -32,6 +37,7 @@ class StateLayout:
     directory: bytes
     offsets: Mapping[Node, int]
     bytes: int
+    first_format_header: builtins.bytes
 
 
 def _byte_count(node: Node) -> int:
@@ -49,7 +55,7 @@ def _identified(computation: Computation) -> tuple[bytes, list[Node]]:
 def lay_out(computations: Sequence[Computation], kept: Sequence[Node]) -> StateLayout:
     """The state that holds these variables."""
     if not kept:
-        return StateLayout(b"", {}, 0)
+        return StateLayout(b"", {}, 0, b"")
     functions = [_identified(computation) for computation in computations]
     end = aligned(HEADER.size + sum(FUNCTION.size + 4 * len(variables) for _, variables in functions))
     offsets = {}
@@ -60,16 +66,19 @@ def lay_out(computations: Sequence[Computation], kept: Sequence[Node]) -> StateL
         + struct.pack(f"<{len(variables)}I", *(offsets.get(node, 0) // ALIGNMENT for node in variables))
         for signature, variables in functions
     )
-    header = HEADER.pack(MAGIC, VERSION, len(functions), end, hashlib.sha256(rows).digest()[:8])
-    return StateLayout(header + rows, offsets, end)
+    digest = hashlib.sha256(rows).digest()
+    header = HEADER.pack(MAGIC, VERSION, len(functions), end, digest[:4])
+    return StateLayout(header + rows, offsets, end, HEADER.pack(MAGIC, 1, len(functions), end, digest[:8]))
 
 
 def _directory(data: bytes, what: str) -> list[tuple[bytes, tuple[int, ...]]]:
     if len(data) < HEADER.size or not data.startswith(MAGIC):
         raise ParameterError(f"{what} is not the state of an export: write all NAME_STATE_BYTES of the state to it")
-    _, version, functions, total, digest = HEADER.unpack_from(data)
-    if version != VERSION:
-        raise ParameterError(f"{what} is a state of format {version}, but this Basalt reads {VERSION}: upgrade it")
+    _, version, functions, total, seal = HEADER.unpack_from(data)
+    if not 1 <= version <= VERSION:
+        raise ParameterError(
+            f"{what} is a state of format {version}, but this Basalt reads up to {VERSION}: upgrade it"
+        )
     if len(data) != total:
         raise ParameterError(f"{what} has {len(data)} bytes, but its state has {total}: write the whole state, once")
     rows, position = [], HEADER.size
@@ -80,8 +89,14 @@ def _directory(data: bytes, what: str) -> list[tuple[bytes, tuple[int, ...]]]:
             position += FUNCTION.size + 4 * count
     except struct.error:
         rows = []
-    if not rows or hashlib.sha256(data[HEADER.size : position]).digest()[:8] != digest:
+    digest = seal if version == 1 else seal[:4]
+    if not rows or not hashlib.sha256(data[HEADER.size : position]).digest().startswith(digest):
         raise ParameterError(f"{what} is damaged: its directory does not match its digest")
+    if version > 1 and int.from_bytes(seal[4:], "little") != zlib.crc32(memoryview(data)[HEADER.size :]):
+        raise ParameterError(
+            f"{what} does not match its checksum: it is damaged, or a C program wrote it without calling "
+            "NAME_state_seal first"
+        )
     return rows
 
 

@@ -235,12 +235,15 @@ class Function:
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one HTML page with the graph, what was fused, the memory plan, the C, and any profile."""
+        profile = self.profile() if self._recorder and self._recorder.has_calls else None
+        return report.write(path, self._page(self._executable.program, self._executable.threads, profile))
+
+    def _page(
+        self, generated: program.Program, threads: int, profile: Profile | None, dims: Mapping[str, int] | None = None
+    ) -> str:
         names = self.graph._output_names or [f"output {index}" for index in range(len(self.graph.outputs))]
         held = {"parameters": self.memory.parameter_bytes, "state": self.memory.state_bytes}
-        profile = self.profile() if self._recorder and self._recorder.has_calls else None
-        page = report.page(self._executable, [str(name) for name in names], held, profile)
-        Path(path).write_text(page, encoding="utf-8", errors="backslashreplace")
-        return Path(path)
+        return report.page(generated, threads, [str(name) for name in names], held, profile, dims)
 
     def export(
         self,
@@ -250,13 +253,21 @@ class Function:
         target: str = "portable",
         threads: int = 1,
         max_dims: Mapping[str, int] | None = None,
+        inputs: Any = None,
     ) -> Path:
         """Write this function as standalone C, under the name `NAME_run`; see `basalt_compile.export`."""
-        folder.write(bundle.plan([self._as_source("run")], name, target, threads, max_dims), Path(directory))
+        folder.write(bundle.plan([self._as_source("run", inputs)], name, target, threads, max_dims), Path(directory))
         return Path(directory)
 
-    def _as_source(self, name: str) -> bundle.Source:
-        return bundle.Source(name, self._computation, self.graph._output_names, self.optimizer is not None)
+    def _as_source(self, name: str, inputs: Any = None) -> bundle.Source:
+        examples, nodes = None, self._computation.inputs
+        if inputs is not None:
+            named = inputs if isinstance(inputs, Mapping) else {}
+            positional = () if named is inputs else inputs if isinstance(inputs, tuple | list) else [inputs]
+            arrays = feeds.as_arrays(nodes, self.graph._in_order(positional, named))
+            examples = bundle.Examples(arrays, feeds.read_dimensions(nodes, [array.shape for array in arrays]))
+        explicit, trains = self._specification.explicit, self.optimizer is not None
+        return bundle.Source(name, self._computation, explicit, self.graph._output_names, trains, examples)
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
         """Take over the state that an export of this function has written. Either all variables change, or none."""

@@ -15,6 +15,7 @@ import numpy as np
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.observe.peak import fma_peak
 from basalt_compile.observe.tables import table
+from basalt_compile.storage import files
 
 EVENT = np.dtype([(name, np.int64) for name in ("step", "thread", "start", "end")])  # the runtime's `struct event`
 HEADINGS = ("µs", "time", "GFLOP/s", "of peak", "GB/s")
@@ -106,5 +107,5 @@ class Profile:
             }
             for step, thread, start, end in tasks
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}), encoding="utf-8")
-        return Path(path)
+        text = json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
+        return files.write_over_own(path, text, "a trace", '{"traceEvents"')

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -11,15 +13,26 @@ from basalt_compile.graph.sizes import TYPICAL_DIMENSION
 from basalt_compile.observe import pictures
 from basalt_compile.observe.profile import HEADINGS, Profile
 from basalt_compile.observe.recorder import kernel_name
-from basalt_compile.program import Executable
+from basalt_compile.program import Program
+from basalt_compile.storage import files
+
+
+def write(path: str | os.PathLike[str], page: str) -> Path:
+    """Write a page, in the place of nothing but an earlier one."""
+    return files.write_over_own(path, page, "a report", "<title>Basalt: ")
 
 
 def page(
-    executable: Executable, output_names: Sequence[str], held_bytes: Mapping[str, int], profile: Profile | None
+    program: Program,
+    threads: int,
+    output_names: Sequence[str],
+    held_bytes: Mapping[str, int],
+    profile: Profile | None,
+    dims: Mapping[str, int] | None = None,
 ) -> str:
-    """The HTML. Sizes are for the profile's dimensions, or without one for typical ones."""
-    program, routine = executable.program, executable.program.run
-    dims = profile.dims if profile else dict.fromkeys(routine.dimensions, TYPICAL_DIMENSION)
+    """The HTML. Sizes are for the profile's dimensions, or else for those given, or else for typical ones."""
+    routine = program.run
+    dims = profile.dims if profile else dims or dict.fromkeys(routine.dimensions, TYPICAL_DIMENSION)
     workspace = decimal(routine.schedule.memory.workspace_bytes(dims))
     inputs = routine.schedule.computation.inputs
     facts = {
@@ -29,7 +42,7 @@ def page(
         **{name: decimal(size) for name, size in held_bytes.items()},
         "workspace": workspace,
         "target": program.module.target.name,
-        "threads": executable.threads,
+        "threads": threads,
     }
     if profile:
         facts["time"] = f"{profile.seconds * 1e6:,.1f} µs"

@@ -1,8 +1,8 @@
-"""A graph's meaning in NumPy. It serves constant folding and tests; no compiled function ever falls back on it."""
+"""A graph's meaning in NumPy. It serves folding, checks and tests; no compiled function ever falls back on it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Symbolic
 from basalt_compile.ops import scan
+
+Apply = Callable[[Node, Sequence[Array], Mapping[str, int]], Array]
 
 
 def apply(node: Node, operands: Sequence[Array], dims: Mapping[str, int]) -> Array:
@@ -23,7 +25,7 @@ def apply(node: Node, operands: Sequence[Array], dims: Mapping[str, int]) -> Arr
 
 
 def _loop_results(
-    node: Node, results: Sequence[Node], values: Mapping[Node, Array], dims: Mapping[str, int]
+    node: Node, results: Sequence[Node], values: Mapping[Node, Array], dims: Mapping[str, int], apply: Apply
 ) -> dict[Node, Array]:
     loop = scan.Loop.of(node)
     stacks = {y: np.empty(walk.resized(y.shape, dims), y.dtype) for y in results if y.op is scan.STACKED}
@@ -32,27 +34,29 @@ def _loop_results(
     outside |= {x: value for x, value in values.items() if x.serial in scan.free_variables(node)}
     for step in range(sizes.evaluate(loop.length, dims))[:: -1 if loop.reverse else 1]:
         items = {item: values[x][step, ...] for item, x in zip(loop.items, loop.sequences, strict=True)}
-        found = _computed(roots, outside | items | dict(zip(loop.carries, carries, strict=True)), dims)
+        found = _computed(roots, outside | items | dict(zip(loop.carries, carries, strict=True)), dims, apply)
         carries = found[: len(carries)]
         for stack, value in zip(stacks.values(), found[len(carries) :], strict=True):
             stack[step] = value
     return stacks | {y: carries[y.attrs["index"]] for y in results if y.op is scan.FINAL}
 
 
-def _computed(outputs: Sequence[Node], given: Mapping[Node, Array], dims: Mapping[str, int]) -> list[Array]:
+def _computed(
+    outputs: Sequence[Node], given: Mapping[Node, Array], dims: Mapping[str, int], apply: Apply
+) -> list[Array]:
     """What depends on a step variable that is not given is left to its loop."""
     values, bound = dict(given), {node.serial for node in given}
     order = [x for x in walk.ordered(outputs, stop_at=given) if x not in given and scan.free_variables(x) <= bound]
     for node in order:
         if node.op is scan.LOOP:
-            values |= _loop_results(node, [y for y in order if y.inputs[:1] == (node,)], values, dims)
+            values |= _loop_results(node, [y for y in order if y.inputs[:1] == (node,)], values, dims, apply)
         elif node not in values:
             values[node] = apply(node, [values[operand] for operand in node.inputs], dims)
     return [values[node] for node in outputs]
 
 
-def evaluate(outputs: Sequence[Node], feeds: Mapping[Node, Any]) -> list[Array]:
-    """The outputs' values in inference, given those of the inputs, or of any other nodes."""
+def evaluate(outputs: Sequence[Node], feeds: Mapping[Node, Any], apply: Apply = apply) -> list[Array]:
+    """The outputs' values in inference, given those of the inputs, or of any other nodes. `apply` gives each node's."""
     values = {node: np.asarray(value, node.dtype) for node, value in feeds.items()}
     dims = {
         size.name: length
@@ -60,4 +64,4 @@ def evaluate(outputs: Sequence[Node], feeds: Mapping[Node, Any]) -> list[Array]:
         for size, length in zip(node.shape, value.shape, strict=True)
         if isinstance(size, Symbolic) and size.name
     }
-    return _computed(outputs, values, dims)
+    return _computed(outputs, values, dims, apply)

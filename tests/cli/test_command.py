@@ -7,6 +7,8 @@ import pytest
 import basalt_compile as bc
 from basalt_compile import nn, optim
 from basalt_compile.cli import main, verifying
+from basalt_compile.native.toolchain import toolchain
+from basalt_compile.targets import target_named
 from tests.exporting.building import self_test
 from tests.support import ROOT, needs_module, run_python
 
@@ -76,6 +78,46 @@ def test_inspect_writes_a_report(basalt, tmp_path):
     assert "<html" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+def test_the_report_is_of_the_target(basalt, tmp_path):
+    for target in ("portable", "neon", "avx2"):
+        basalt("inspect", "two.basalt", "x.npy", "y.npy", "--target", target, "--html", "report.html")
+        top = (tmp_path / "report.html").read_text(encoding="utf-8").partition("<h2>")[0]
+        assert target in top
+        assert ("µs" in top) == toolchain().runs(target_named(target))
+
+
+def test_real_inputs_serve_where_none_can_be_made_up(basalt, tmp_path, capsys):
+    x = bc.input("x", ("batch", 1))
+    bc.save("picky.basalt", bc.Graph([x], bc.constant([1.0, 2.0])[(x * x - 10**6).astype("int64")]))
+    np.save("real.npy", np.full((3, 1), 1000))
+    for command, *rest in (["export", "out", "--max-dim", "batch=2"], ["verify"], ["inspect", "--html", "r.html"]):
+        assert main([command, "picky.basalt", *rest]) == 1
+        assert "give real ones" in capsys.readouterr().err
+        basalt(command, "picky.basalt", *rest, "real.npy")
+    self_test(tmp_path / "out")
+
+
+def test_verify_allows_for_rounding_but_sees_a_small_output_that_is_wrong(basalt, monkeypatch, capsys):
+    x = bc.input("x", (4, 512))
+    far = x + 30
+    spread = (far * far).mean(1) - far.mean(1) ** 2
+    outputs = {"cancelled": spread, "zero": (x - x.mean()).mean(), "small": x.sum(1) * 1e-9}
+    bc.save("noisy.basalt", bc.Graph([x], outputs))
+    assert "agrees" in basalt("verify", "noisy.basalt")
+    true = verifying._by_reference
+    monkeypatch.setattr(verifying, "_by_reference", lambda *given: [[a, b, 2 * c] for a, b, c in true(*given)])
+    assert main(["verify", "noisy.basalt"]) == 1
+    assert "'small' differs" in capsys.readouterr().err
+
+
+def test_verify_takes_an_onnx_model_that_draws_random_numbers(basalt):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+        g (float[N, 4] x) => (float[N, 4] y) { noise = RandomUniformLike(x) y = Add(x, noise) }
+    """
+    needs_module("onnx").save(needs_module("onnx.parser").parse_model(text), "noise.onnx")
+    assert "agrees with the NumPy reference" in basalt("verify", "noise.onnx")
+
+
 def test_bench(basalt):
     printed = basalt("bench", "My Net.basalt", "x.npy", "--seconds", "0", "--threads", "1", "--profile")
     assert "over 3 calls with batch = 2, threads = 1" in printed
@@ -104,7 +146,7 @@ def test_a_saved_estimator(basalt):
 def test_verify_fails_when_the_results_differ(basalt, monkeypatch, capsys):
     assert "batch = 2" in basalt("verify", "two.basalt", "x.npy", "y.npy")
     true = verifying._by_reference
-    monkeypatch.setattr(verifying, "_by_reference", lambda f, inputs, calls: true(f, [X, Y * 1.01], calls))
+    monkeypatch.setattr(verifying, "_by_reference", lambda f, inputs, *rest: true(f, [X, Y * 1.01], *rest))
     assert main(["verify", "two.basalt", "x.npy", "y.npy"]) == 1
     assert "'file' differs from the NumPy reference by 9.9e-03" in capsys.readouterr().err
 
@@ -186,6 +228,7 @@ def test_doctor_names_a_missing_compiler(monkeypatch, capsys):
         ("export two.basalt x.npy --dim batch=2", "cannot write"),
         ("verify two.basalt x.npy y.npy --max-dim batch=1", "above the export's maximum"),
         ("verify two.basalt --tolerance nan", "finite"),
+        ("inspect two.basalt --html two.basalt", "is not a report"),
         ("bench two.basalt --threads -1", "threads must be"),
     ],
 )

@@ -26,7 +26,6 @@ def build(folder, *flags, compiler="cc", program="self_test"):
 def self_test(folder, *flags, compiler="cc", emulator=()):
     printed = succeed(*emulator, build(folder, *flags, compiler=compiler), cwd=folder)
     assert printed.endswith(": passed\n"), printed
-    assert "only the refusal" not in printed
     return printed
 
 

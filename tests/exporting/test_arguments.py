@@ -8,7 +8,8 @@ import pytest
 import basalt_compile as bc
 from basalt_compile.exporting import limits
 from basalt_compile.graph import sizes
-from tests.exporting.building import STRICT, loaded, self_test
+from tests.exporting.building import STRICT, loaded, run_main, self_test, succeed
+from tests.support import needs_program
 
 AWKWARD = ["a:0", "a/0", "a_0", "int", "7", "expf", "a*/b", "输入", "weights", "self", 'q"\\\n??/', "n_size", "0"]
 
@@ -129,3 +130,54 @@ def test_maxima_that_the_model_cannot_accept_are_refused(tmp_path):
     x = bc.input("x", ("n",))
     with pytest.raises(bc.ShapeError, match="max_dims is"):
         bc.compile([x], x.reshape(-1, 8) * 2).export(tmp_path, name="net", max_dims={"n": 7})
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_exports_share_a_folder_and_keep_each_others_files(tmp_path, double):
+    double.export(tmp_path, name="encoder", max_dims={"batch": 2})
+    first = contents(tmp_path)
+    for name in ("decoder", "encoder", "decoder"):
+        double.export(tmp_path, name=name, max_dims={"batch": 2})
+    with pytest.raises(bc.ParameterError, match=r"encoder_test\.c, of the export 'encoder'"):
+        double.export(tmp_path, name="encoder_test", max_dims={"batch": 2})
+    assert first.items() < contents(tmp_path).items()
+    assert "decoder.c" in (tmp_path / "decoder_README.md").read_text()
+    succeed(needs_program("cmake"), "-S", ".", "-B", "build", cwd=tmp_path)
+    succeed("cmake", "--build", "build", "--target", "encoder", "decoder_test", cwd=tmp_path)
+    assert succeed(tmp_path / "build" / "decoder_test", cwd=tmp_path) == "decoder: passed\n"
+
+
+def test_a_generated_file_that_was_edited_is_kept(tmp_path, double):
+    cmake = double.export(tmp_path, name="net", max_dims={"batch": 2}) / "CMakeLists.txt"
+    cmake.write_bytes(cmake.read_bytes().replace(b"\n", b"\r\n"))  # as a checkout on Windows does
+    double.export(tmp_path, name="net", max_dims={"batch": 2})
+    cmake.write_text(cmake.read_text() + "add_executable(mine main.c)\n")
+    before = contents(tmp_path)
+    with pytest.raises(bc.ParameterError, match="has been edited"):
+        double.export(tmp_path, name="net", max_dims={"batch": 3})
+    assert contents(tmp_path) == before
+
+
+MISUSE = """
+#include "net.h"
+static uint64_t workspace[NET_WORKSPACE_BYTES / 8 + 1];
+int main(void)
+{
+    float x[8] = {1, 2, 3, 4};
+    uint8_t keep[4] = {1, 0, 1, 1};
+    if (net_run(net_weights, NULL, workspace, 4, x, keep, x + 4) || x[4] != 4 || x[5] != 0) return 1;
+    if (net_run(net_weights, NULL, workspace, 4, x, keep, x + 3) != NET_STATUS_INVALID_PARAMETER) return 2;
+    if (net_run(net_weights, NULL, workspace, 4, x + 3, keep, x) != NET_STATUS_INVALID_PARAMETER) return 3;
+    if (net_run(net_weights, NULL, workspace, 0, x, keep, x)) return 4;
+    keep[3] = 255;
+    return net_run(net_weights, NULL, workspace, 4, x, keep, x + 4) != NET_STATUS_INVALID_PARAMETER;
+}
+"""
+
+
+def test_c_refuses_an_output_over_an_input_and_a_bool_above_one(tmp_path):
+    x, keep = bc.input("x", ("n",)), bc.input("keep", ("n",), "bool")
+    run_main(bc.compile([x, keep], x[::-1] * keep).export(tmp_path, name="net", max_dims={"n": 4}), MISUSE, "net.c")

@@ -1,6 +1,7 @@
 """Training and streaming in an export, and the way back into Python."""
 
 import resource
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import basalt_compile as bc
 from basalt_compile import optim
 from tests.exporting import models
-from tests.exporting.building import loaded
+from tests.exporting.building import loaded, run_main
 
 
 def batch(rng):
@@ -110,7 +111,7 @@ def test_a_wrong_state_is_refused_and_changes_nothing(tmp_path):
     for content, message in [
         (b"", "not the state of an export"),
         (whole[:-1], "has 127 bytes, but its state has 128"),
-        (whole[:8] + b"\2" + whole[9:], "format 2"),
+        (whole[:8] + b"\3" + whole[9:], "format 3"),
         (whole[:44] + b"\0" + whole[45:], "damaged"),
         (whole[:12] + b"\xff" + whole[13:], "damaged"),
     ]:
@@ -129,3 +130,52 @@ def test_functions_that_cannot_be_told_apart_are_not_guessed(tmp_path):
     loaded(bc.export({"one": one, "two": two}, tmp_path, name="twins"), "twins")().save_state(tmp_path / "state.bin")
     with pytest.raises(bc.ParameterError, match="several functions that look like this one"):
         two.load_state(tmp_path / "state.bin")
+
+
+SAVING = """
+#include "count.h"
+#include <stdio.h>
+static uint64_t state[COUNT_STATE_BYTES / 8], workspace[COUNT_WORKSPACE_BYTES / 8 + 1];
+static void save(const char *path)
+{
+    FILE *file = fopen(path, "wb");
+    fwrite(state, sizeof state, 1, file);
+    fclose(file);
+}
+int main(void)
+{
+    const float x[2] = {1, 2};
+    float total[2];
+    FILE *file = fopen("first.bin", "rb");
+    const size_t bytes = fread(state, 1, sizeof state, file);
+    if (count_state_check(state, bytes) || count_run(count_weights, state, workspace, x, total)) return 1;
+    if (count_state_seal(state) || count_state_check(state, sizeof state)) return 2;
+    save("sealed.bin");
+    for (size_t bit = 0; bit < 8 * sizeof state; bit++) {
+        ((unsigned char *)state)[bit / 8] ^= 1 << bit % 8;
+        if (!count_state_check(state, sizeof state)) return 3;
+        ((unsigned char *)state)[bit / 8] ^= 1 << bit % 8;
+    }
+    if (!count_state_check(state, sizeof state - 1) || count_run(count_weights, state, workspace, x, total)) return 4;
+    save("unsealed.bin");
+    return 0;
+}
+"""
+
+
+def test_c_reads_the_first_format_and_seals_a_state_so_that_any_changed_bit_shows(tmp_path):
+    function, total = counter()
+    first = shutil.copy(Path(__file__).parent / "state_format_1.bin", tmp_path / "first.bin")
+    run_main(function.export(tmp_path, name="count"), SAVING, "count.c")
+    model, sealed = loaded(tmp_path, "count")(), (tmp_path / "sealed.bin").read_bytes()
+    model.load_state(first)
+    function.load_state(tmp_path / "sealed.bin")
+    damaged = [sealed[:at] + bytes([sealed[at] ^ 3]) + sealed[at + 1 :] for at in range(len(sealed))]
+    for content in [(tmp_path / "unsealed.bin").read_bytes(), *damaged]:
+        (tmp_path / "state.bin").write_bytes(content)
+        with pytest.raises(bc.ParameterError):
+            function.load_state(tmp_path / "state.bin")
+        with pytest.raises(ValueError, match="damaged"):
+            model.load_state(tmp_path / "state.bin")
+    assert total.numpy().tolist() == [4, 6]
+    assert model.run([0, 0]).tolist() == [3, 4]

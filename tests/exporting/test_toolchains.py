@@ -41,7 +41,16 @@ def test_strict_c99_that_needs_only_libm_and_has_no_writable_global(folder, comp
     allowed = {"memcpy", "memmove", "memset", "memcmp", "bcmp", *re.findall(r"(\w+) *\(", maths)}
     assert {name for kind, name in symbols if kind == "U"} <= allowed
     assert {kind for kind, _ in symbols} <= set("UTtRr")
-    public = {"predict", "train", "weights", "check_weights", "state_init", "set_learning_rate"}
+    public = {
+        "predict",
+        "train",
+        "weights",
+        "check_weights",
+        "state_init",
+        "state_seal",
+        "state_check",
+        "set_learning_rate",
+    }
     assert {name for kind, name in symbols if kind in "TR"} == {f"zoo_{name}" for name in public}
 
     succeed(compiler, "-O2", *STRICT, "zoo.o", "zoo_test.c", "-lm", cwd=folder)

@@ -1,6 +1,7 @@
 import html.parser
 import itertools
 import json
+import resource
 import threading
 
 import numpy as np
@@ -128,3 +129,22 @@ def test_kernels_in_a_loop_count_every_turn(tmp_path):
     page = Page(function.report(tmp_path / "report.html"))
     assert "(in a loop, × time)" in page.text
     assert sum(tag == "path" for tag, _ in page.tags) > len(kernels) - 1
+
+
+def test_a_report_or_a_trace_replaces_only_its_own_kind_and_never_by_halves(tmp_path):
+    x = bc.input("x", (2,))
+    function = bc.compile([x], x + 1, profile=True)
+    function([1, 2])
+    for write, path in ((function.report, tmp_path / "a.html"), (function.profile().write_trace, tmp_path / "a.json")):
+        path.write_text("Mine")
+        with pytest.raises(bc.ParameterError, match="not replaced"):
+            write(path)
+        path.write_text("")
+        whole, limits = write(write(path)).read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))  # as if the disk were full
+        try:
+            with pytest.raises(OSError, match="too large"):
+                write(path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert path.read_bytes() == whole

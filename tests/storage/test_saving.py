@@ -1,6 +1,7 @@
 import copy
 import io
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -166,3 +167,11 @@ def test_a_loaded_function_is_built_only_when_it_is_called(monkeypatch):
     assert loaded.memory.parameter_bytes == step.memory.parameter_bytes
     monkeypatch.setattr(program.Executable, "__init__", build)
     assert loaded(*batch(0)) == step(*batch(0))
+
+
+def test_a_pipe_is_written_into_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        bc.save(pipe, bc.Graph([], bc.constant(2)))
+        assert from_bytes(reader.read()).outputs[0].item() == 2
+    assert pipe.is_fifo()
