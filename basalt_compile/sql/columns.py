@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -42,10 +43,23 @@ class Stacker:
             return self._fill
         return dtypes.to_array(self._fill, self._column.dtype, what=f"the fill for {self._place(index)}").item()
 
+    def _check_exact(self, values: Sequence[Any], batch: Array) -> None:
+        """Refuse an integer that became a float and changed, as a large id does beside a fraction or a fill."""
+        large = np.abs(batch) >= 2**53 if batch.dtype == dtypes.FLOAT64 else np.zeros(0, bool)
+        for index, *place in np.argwhere(large).tolist():
+            given = np.array(self._column.decode(values[index]), object)
+            item = given[tuple(place)] if given.ndim else given.item()
+            is_integer = isinstance(item, int) or (isinstance(item, Decimal) and item.is_finite() and abs(item) < 2**64)
+            if is_integer and float(item) != item == int(item):
+                raise ParameterError(
+                    f"{self._place(index)} has {item}, which float64 would round: cast the column to an integer or to "
+                    "a real type in the query, and give an integer column an integer as its fill"
+                )
+
     def _cell(self, value: Any, index: int) -> Array:
         try:
             cell = np.asarray(self._column.decode(value))
-        except ValueError as error:
+        except (ValueError, EOFError) as error:
             raise ParameterError(f"{self._place(index)} is not a number or a rectangular array: {error}") from error
         if cell.dtype == object:
             items = [self._filler(index, "has NULL inside its array") if x is None else x for x in cell.flat]
@@ -95,5 +109,6 @@ class Stacker:
         elif (batch := self._column.decode_all(values)) is None:
             batch = self._one_by_one(values)
         self._check_shape(batch.shape[1:], 0)
+        self._check_exact(values, batch)
         self._done += len(values)
         return batch

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sqlite3
+import urllib.parse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,6 +15,8 @@ from basalt_compile.errors import ParameterError, import_extra
 
 Execute: TypeAlias = Callable[..., Any]  # takes a statement with ? for each parameter, and those; gives a cursor
 LOCK_SECONDS = 60  # how long a SQLite writer waits for another
+# What was meant for a server, and must not become a file's name: a URL, even through `Path`, or libpq's key=value.
+_ADDRESS = re.compile(r"://|^(postgres(ql)?|sqlite):|(^|\s)(host|hostaddr|port|dbname|user|password|service)\s*=", re.I)
 
 
 class SQLite:
@@ -22,16 +25,16 @@ class SQLite:
     serial, binary = "INTEGER PRIMARY KEY", "BLOB"
     find_table = "SELECT 1 FROM sqlite_master WHERE name = ?"
 
-    def __init__(self, path: str) -> None:
-        self._path = Path(path).expanduser().absolute()
-        self.description = str(self._path)
+    def __init__(self, path: str, options: str = "") -> None:
+        self.description = str(Path(path).expanduser().absolute())
+        self._uri = f"{Path(self.description).as_uri()}?{options}"
         self.failure: type[Exception] = sqlite3.Error
         self.conflict: tuple[type[Exception], ...] = (sqlite3.IntegrityError,)
 
     @contextlib.contextmanager
     def transaction(self, *, writing: bool) -> Iterator[Execute]:
         """A new connection, whose work is committed if the block ends well."""
-        with contextlib.closing(sqlite3.connect(self._path, LOCK_SECONDS, isolation_level=None)) as connection:
+        with contextlib.closing(sqlite3.connect(self._uri, LOCK_SECONDS, isolation_level=None, uri=True)) as connection:
             connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")  # a reader cannot wait to become a writer
             yield lambda statement, *params: connection.execute(statement, params)
             connection.execute("COMMIT")
@@ -65,6 +68,20 @@ class PostgreSQL:
             connection.commit()
 
 
+def _sqlite_file(place: str) -> tuple[str, str]:
+    """The path and the options in a path, a file: URI, or a sqlite:/// URL. The name of a file is never a URI."""
+    path = place.removeprefix("sqlite:///")
+    if os.path.isfile(path):
+        return path, ""
+    if path.startswith("file:"):
+        parts = urllib.parse.urlsplit(path)
+        if parts.netloc not in ("", "localhost"):
+            raise ParameterError("a registry needs a file: URI with no host, such as file:///folder/models.db")
+        return urllib.parse.unquote(parts.path, errors="surrogateescape"), parts.query
+    before, _, options = path.partition("?")
+    return (path, "") if path == place else (before, options)
+
+
 def database_at(path_or_url: str | os.PathLike[str]) -> SQLite | PostgreSQL:
     """The database that a path or a URL names."""
     if not isinstance(path_or_url, str | os.PathLike):
@@ -72,7 +89,10 @@ def database_at(path_or_url: str | os.PathLike[str]) -> SQLite | PostgreSQL:
     place = os.fspath(path_or_url)
     if place.startswith(("postgresql://", "postgres://")):
         return PostgreSQL(place)
-    place = place.removeprefix("sqlite:///")
-    if place in ("", ":memory:") or re.match(r"[\w+]+://|(host|dbname|user)=", place):
-        raise ParameterError("a registry needs the path of a SQLite file, or a URL that starts with postgresql://")
-    return SQLite(place)
+    path, options = _sqlite_file(place)
+    in_memory = path in ("", ":memory:") or re.search(r"(^|&)(mode=memory|vfs=memdb)(&|$)", options)
+    if in_memory or (_ADDRESS.search(path) and not os.path.isfile(path)):
+        raise ParameterError(
+            "a registry needs the path or the file: URI of a SQLite file, or a URL that starts with postgresql://"
+        )
+    return SQLite(path, options)

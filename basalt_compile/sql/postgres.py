@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import psycopg
-from psycopg.adapt import Loader, Transformer
+from psycopg.adapt import Loader, PyFormat, Transformer
 from psycopg.pq import Format, TransactionStatus
 from psycopg.rows import tuple_row
 
@@ -70,6 +70,20 @@ def _column(described: Any, vectors: Mapping[int, DType]) -> Column:
     )
 
 
+def _adapted(params: Any, cursor: Any) -> Any:
+    """NumPy's arrays and numbers as Python's, unless an adapter for them, such as pgvector's, is registered."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            try:
+                cursor.adapters.get_dumper(type(value), PyFormat.AUTO)
+            except psycopg.ProgrammingError:
+                return value.tolist()
+        return value
+
+    return {name: plain(params[name]) for name in params} if isinstance(params, Mapping) else [*map(plain, params)]
+
+
 def _close(connection: Any, cursor: Any) -> None:
     if connection.info.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS):
         # A rollback may have taken the cursor already; the savepoint keeps that from spoiling the caller's transaction.
@@ -90,7 +104,7 @@ def open_cursor(connection: Any, query: Any, params: Any) -> Iterator[tuple[Any,
     for oid in (*_ARRAYS, *vectors):
         cursor.adapters.register_loader(oid, _Undecoded)
     try:
-        cursor.execute(query, params or None)  # with None, a % in the query is not a placeholder
+        cursor.execute(query, _adapted(params, cursor) or None)  # with None, a % in the query is not a placeholder
         yield cursor, [_column(described, vectors) for described in cursor.description or ()]
     finally:
         _close(connection, cursor)

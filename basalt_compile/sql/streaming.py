@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sqlite3
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,8 @@ class _Batches:
     def _first_value(self, position: int) -> Any:
         """A column's first value that is not NULL, from a cursor of its own."""
         with self.open_cursor() as (cursor, _):
-            return next((row[position] for row in cursor if row[position] is not None), None)
+            rows = itertools.chain.from_iterable(iter(lambda: cursor.fetchmany(self.batch_size), []))
+            return next((row[position] for row in rows if row[position] is not None), None)
 
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
         with self.open_cursor() as (cursor, columns):
@@ -44,6 +46,20 @@ class _Batches:
             ]
             while rows := cursor.fetchmany(self.batch_size):
                 yield tuple(map(Stacker.stack, stackers, zip(*rows, strict=True)))
+
+
+def _checked_params(params: Any) -> Mapping[str, Any] | Sequence[Any]:
+    """The values for a query's placeholders, in a form that every epoch can read again."""
+    if params is None:
+        return ()
+    if isinstance(params, Mapping | list | tuple):
+        return params
+    is_ordered = isinstance(params, Iterable) and not isinstance(params, str | bytes | bytearray | Set)
+    if not is_ordered or getattr(params, "ndim", 1) != 1:
+        raise ParameterError(
+            f"params must have a value for each placeholder, in order or by name, as in (value,), not {params!r:.60}"
+        )
+    return list(params)
 
 
 def batches(
@@ -68,4 +84,4 @@ def batches(
     else:
         kind = f"{type(connection).__module__}.{type(connection).__qualname__}"
         raise ParameterError(f"batches needs a connection from sqlite3.connect or psycopg.connect, not a {kind}")
-    return _Batches(functools.partial(open_cursor, connection, query, params), int(batch_size), fill)
+    return _Batches(functools.partial(open_cursor, connection, query, _checked_params(params)), int(batch_size), fill)

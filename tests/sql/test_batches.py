@@ -1,5 +1,7 @@
 import contextlib
+import io
 import json
+import pickle
 import sqlite3
 
 import numpy as np
@@ -231,3 +233,54 @@ def test_sqlite_compares_a_numpy_parameter_as_a_number(limit):
     with contextlib.closing(sqlite3.connect(":memory:")) as connection:
         for mark, params in (("?", (limit,)), (":limit", {"limit": limit})):
             assert [b.tolist() for (b,) in sql.batches(connection, query + mark, params, batch_size=5)] == [[2]]
+
+
+def test_params_may_be_none_an_array_or_an_iterator(table, request):
+    connection = table([([1.0], label) for label in range(4)])
+    mark = "?" if isinstance(connection, sqlite3.Connection) else "%s"
+    assert len(whole(connection, QUERY, None)[1]) == 4
+    for params in (np.array([0, 2]), np.float32([0, 2]), iter([0, 2]), range(0, 3, 2)):
+        query = f"SELECT label FROM samples WHERE label > {mark} AND label <= {mark} ORDER BY id"
+        batches = sql.batches(connection, query, params, batch_size=4)
+        assert [labels.tolist() for _ in range(2) for (labels,) in batches] == [[1, 2]] * 2
+    for params in (1, "ab", {0, 2}, np.array(1), np.ones((2, 2))):
+        with pytest.raises(bc.ParameterError, match="a value for each placeholder"):
+            sql.batches(connection, query, params, batch_size=4)
+
+
+def test_an_array_is_a_parameter_on_postgres(postgres):
+    query = "SELECT n FROM generate_series(1, 5) AS n WHERE n = ANY(%s)"
+    assert whole(postgres, query, [np.array([2, 4])])[0].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("factory", [bytes, bytearray, lambda data: data.decode("latin-1")])
+def test_text_is_never_taken_for_a_blob(sqlite, factory):
+    sqlite.text_factory = factory
+    query = "SELECT NULL, x'0000803f' UNION ALL SELECT '[1, 2.5]', x'00000040'"
+    assert [x.tolist() for x in whole(sqlite, query, batch_size=1, fill=0)] == [[[0, 0], [1, 2.5]], [[1], [2]]]
+    with pytest.raises(bc.ParameterError, match="only numbers"):
+        whole(sqlite, "SELECT 'abcd'")
+    assert sqlite.text_factory is factory
+
+
+def test_a_blob_that_says_what_it_is_is_not_read_as_float32(sqlite):
+    np.save(saved := io.BytesIO(), np.array([1, 2.5]))
+    for blob in (saved.getvalue(), b"[1, 2.5]"):
+        assert whole(sqlite, "SELECT ?", [blob])[0].tolist() == [[1, 2.5]]
+    for blob in (saved.getvalue()[:-4], saved.getvalue()[:8], *(pickle.dumps([1] * n) for n in range(2, 6))):
+        with pytest.raises(bc.ParameterError, match="row 1"):
+            whole(sqlite, "SELECT ?", [blob])
+
+
+@pytest.mark.parametrize("rows", ["(0.5), ({0})", "(NULL), ({0})", "('[0, 0]'), ('[0.5, {0}]')"])
+def test_a_large_integer_is_never_rounded(sqlite, rows):
+    assert whole(sqlite, f"VALUES {rows.format(2**60)}", fill=0.0)[0].max() == 2**60
+    with pytest.raises(bc.ParameterError, match=r"row 2 .* would round"):
+        whole(sqlite, f"VALUES {rows.format(2**60 + 1)}", fill=0.0)
+
+
+def test_a_large_numeric_is_never_rounded(postgres):
+    exact = whole(postgres, "SELECT 1e30::numeric, 'Infinity'::numeric, ARRAY[1e30::float8]")
+    assert [x.item() for x in exact] == [1e30, np.inf, 1e30]
+    with pytest.raises(bc.ParameterError, match="would round"):
+        whole(postgres, f"SELECT sum({2**60 + 1})")

@@ -161,6 +161,23 @@ def test_places_that_cannot_hold_a_registry(tmp_path):
             sql.Registry(place)
 
 
+def test_a_uri_never_becomes_the_name_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path, model = tmp_path / "my models.db", bc.Graph([], bc.constant(2))
+    sql.Registry("file:my%20models.db?mode=rwc").register("net", 1, model)
+    for place in (path, path.as_uri(), "sqlite:///my models.db?mode=ro", "sqlite:///file:my%20models.db?uri=true"):
+        assert [entry.name for entry in sql.Registry(place).list()] == ["net"]
+    with pytest.raises(bc.BasaltError, match="readonly"):
+        sql.Registry(f"{path.as_uri()}?mode=ro").register("net", 2, model)
+    refused = ["file:", "file::memory:?cache=shared", "file:a?mode=memory", "file:/a?vfs=memdb", "file://models.db"]
+    for place in [*refused, "sqlite:a.db", "port=1 dbname=a", "jdbc:postgresql://", Path("postgresql:///a")]:
+        with pytest.raises(bc.ParameterError, match="a registry needs"):
+            sql.Registry(place)
+    assert list(tmp_path.iterdir()) == [path]
+    path.rename("file:old.db")
+    assert len(sql.Registry("file:old.db").list()) == 1
+
+
 def test_a_registry_of_schema_version_1_opens_whole(tmp_path):
     """Users hold files like this one, so it must never be made anew."""
     registry = sql.Registry(shutil.copy(Path(__file__).with_name("registry_v1.sqlite"), tmp_path))
