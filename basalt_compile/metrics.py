@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import json
 import re
@@ -125,11 +126,12 @@ def timed(name: str | None, elements: int = 0, bytes: int = 0) -> Iterator[None]
 
 
 class Collector:
-    """For `prometheus_client.REGISTRY.register`: each scrape takes a new snapshot."""
+    """For `prometheus_client.REGISTRY.register`: each scrape takes a new snapshot, by default of the context of now."""
 
     def __init__(self, context: _Owner | None = None) -> None:
-        self._owner = context
+        # A scrape runs on a thread of its own, where the context that is current here would not be.
+        self._owner, self._variables = context, contextvars.copy_context()
 
     def collect(self) -> Iterator[core.Metric]:
         """The metric families of `Snapshot.to_prometheus`."""
-        return snapshot(self._owner)._families()
+        return self._variables.copy().run(snapshot, self._owner)._families()

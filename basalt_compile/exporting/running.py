@@ -11,8 +11,8 @@ from basalt_compile.graph import sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.native import cache
+from basalt_compile.native.cpus import usable_cpus
 from basalt_compile.native.library import Library, ffi
-from basalt_compile.native.toolchain import usable_cpus
 from basalt_compile.ops import leaves
 from basalt_compile.program import Program
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from basalt_compile.errors import BasaltError, ClosedError, ErrorCode, OutOfMemoryError, ParameterError
 from basalt_compile.graph.shapes import as_integer
+from basalt_compile.native.cpus import usable_cpus
 from basalt_compile.native.library import ffi, runtime
-from basalt_compile.native.toolchain import usable_cpus
 from basalt_compile.ops.random import GOLDEN_GAMMA
 
 MAX_THREADS = 256

@@ -13,17 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from basalt_compile.errors import CompileError
+from basalt_compile.native.cpus import usable_cpus as usable_cpus
 from basalt_compile.targets import TARGETS, Target
 
 FLAGS = ("-std=c11", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", "-pipe")
 # The parts of fast maths that no macro gives away.
 _UNSAFE = {"-funsafe-math-optimizations", "-fassociative-math", "-fno-honor-nans", "-fno-honor-infinities"}
 _THIS_CPU = {"x86_64": ("-march=native",), "aarch64": ("-mcpu=native",)}
-
-
-def usable_cpus() -> int:
-    """The number of CPUs that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_compiler(command: Sequence[str], directory: Path | None = None) -> str:

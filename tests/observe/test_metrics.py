@@ -127,3 +127,11 @@ def test_the_collector_follows_a_context_until_it_closes():
         assert registry.get_sample_value("basalt_operator_calls_total", {"op": "op"}) == 1
         assert metrics.snapshot().memory.live_bytes == 4096
     assert dataclasses.astuple(metrics.snapshot(context).memory)[:4] == (0, 0, 0, 0)
+
+
+def test_a_scrape_on_another_thread_sees_the_context_in_which_the_collector_was_made():
+    registry = CollectorRegistry()
+    with bc.Basalt(1), ThreadPoolExecutor(1) as pool:
+        registry.register(metrics.Collector())
+        weights = bc.parameter(np.zeros(1024))
+        assert pool.submit(registry.get_sample_value, "basalt_native_live_bytes").result() == weights.numpy().nbytes

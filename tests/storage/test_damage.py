@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import json
 import os
 import random
 import zipfile
@@ -158,3 +159,16 @@ def test_limits(content, monkeypatch):
     monkeypatch.setattr(nodes, "MAX_NODES", 10)
     with pytest.raises(bc.ParameterError, match="limit of 10"):
         from_bytes(content)
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F8_E4M3", "F8_E8M0", "F4", "C64", "X"])
+def test_arrays_that_numpy_lacks_are_refused(dtype):
+    count = {"BF16": 4, "F4": 16, "C64": 1}.get(dtype, 8)
+    header = json.dumps({"0": {"dtype": dtype, "shape": [count], "data_offsets": [0, 8]}}).encode()
+    members = {archive.DOCUMENT: b'{"format": "basalt", "version": 1}'}
+    members[archive.ARRAYS] = len(header).to_bytes(8, "little") + header + bytes(8)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as zipped:
+        for name, data in {**members, archive.CHECKSUMS: archive._checksums(members)}.items():
+            zipped.writestr(name, data)
+    with pytest.raises(bc.ParameterError, match="damaged"):
+        from_bytes(file.getvalue())
