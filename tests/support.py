@@ -21,9 +21,12 @@ def unavailable(reason):
 
 def needs_module(name):
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ImportError:
-        return unavailable(f"needs the Python package {name}")
+        module = None
+    # Any folder on the path imports as an empty package, as the `build` that `make demo` writes does.
+    is_real = module is not None and (module.__spec__.origin or not (ROOT / name).is_dir())
+    return module if is_real else unavailable(f"needs the Python package {name}")
 
 
 def needs_program(name):

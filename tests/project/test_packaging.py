@@ -33,3 +33,9 @@ def test_an_installation_outside_the_checkout_trains(source, tmp_path):
     assert float(loss) < 1e-6
     assert path.startswith(str(home))
     assert "export" in run_python(home / "bin" / "basalt", "--help", cwd=tmp_path, PYTHONPATH=home)
+
+
+def test_a_folder_of_the_checkout_is_not_taken_for_a_package(monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    with pytest.raises(pytest.skip.Exception, match="needs the Python package templates"):
+        needs_module("templates")
