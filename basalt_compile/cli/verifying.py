@@ -134,7 +134,8 @@ def _compare(
         worst = max(difference(ours[index], theirs[index]) for ours, theirs in zip(found, known, strict=True))
         passed = all(agrees(call, index) for call in range(len(known)))
         excused = passed and tolerance is None and worst > TOLERANCE
-        rows.append((name, f"{worst:.1e}{', which rounding alone can make' * excused}"))
+        size = "some integers" if excused and worst == math.inf else f"{worst:.1e}"
+        rows.append((name, f"{size}{', within what rounding explains' * excused}"))
         if not passed:
             limit = "more than rounding explains" if tolerance is None else f"above {tolerance:g}"
             problems.append(f"the output {name!r} differs from {peer} by {worst:.1e}, {limit}")

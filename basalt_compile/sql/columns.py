@@ -25,6 +25,12 @@ class Column:
     decode_all: Callable[[Sequence[Any]], Array | None] = lambda values: None  # None unless they are whole and alike
 
 
+def _is_rounded(item: Any) -> bool:
+    """Whether this is an integer of up to 64 bits that no float64 equals."""
+    is_exact_type = isinstance(item, int) or (isinstance(item, Decimal) and item.is_finite())
+    return is_exact_type and abs(item) < 2**64 and item == int(item) != float(item)
+
+
 class Stacker:
     """Stacks a column's values batch by batch, and holds all rows to one shape."""
 
@@ -45,15 +51,14 @@ class Stacker:
 
     def _check_exact(self, values: Sequence[Any], batch: Array) -> None:
         """Refuse an integer that became a float and changed, as a large id does beside a fraction or a fill."""
-        large = np.abs(batch) >= 2**53 if batch.dtype == dtypes.FLOAT64 else np.zeros(0, bool)
-        for index, *place in np.argwhere(large).tolist():
-            given = np.array(self._column.decode(values[index]), object)
-            item = given[tuple(place)] if given.ndim else given.item()
-            is_integer = isinstance(item, int) or (isinstance(item, Decimal) and item.is_finite() and abs(item) < 2**64)
-            if is_integer and float(item) != item == int(item):
+        if batch.dtype != dtypes.FLOAT64:
+            return
+        for index in np.flatnonzero((np.abs(batch) >= 2**53).any(tuple(range(1, batch.ndim)))).tolist():
+            items = () if values[index] is None else np.array(self._column.decode(values[index]), object).flat
+            if rounded := next(filter(_is_rounded, items), None):
                 raise ParameterError(
-                    f"{self._place(index)} has {item}, which float64 would round: cast the column to an integer or to "
-                    "a real type in the query, and give an integer column an integer as its fill"
+                    f"{self._place(index)} has {rounded}, which float64 would round: cast the column to an integer or "
+                    "to a real type in the query, and give an integer column an integer as its fill"
                 )
 
     def _cell(self, value: Any, index: int) -> Array:
