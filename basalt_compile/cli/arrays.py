@@ -34,9 +34,13 @@ def _read(path: Path) -> Array | dict[str, Array]:
 
 
 def from_files(function: Function, texts: Sequence[str]) -> list[Array]:
-    """An array for each input, checked."""
-    nodes = function._computation.inputs
-    names = [str(node.name) for node in nodes]
+    """An array for each input, checked, and in the input's dtype."""
+    return feeds.as_arrays(function._computation.inputs, as_stored(function, texts))
+
+
+def as_stored(function: Function, texts: Sequence[str]) -> list[Array]:
+    """An array for each input, in the file's dtype, on which an imported model's results may depend."""
+    names = [str(node.name) for node in function._computation.inputs]
     positional: list[Array] = []
     named: dict[str, Array] = {}
     for text in texts:
@@ -55,7 +59,7 @@ def from_files(function: Function, texts: Sequence[str]) -> list[Array]:
                 positional.append(array)
             else:
                 named[key] = array
-    return feeds.as_arrays(nodes, function.graph._in_order(positional, named))
+    return function.graph._in_order(positional, named)
 
 
 def listed(results: Any) -> list[Array]:

@@ -29,7 +29,7 @@ def run(
     names = models.output_names(function)
     if output and output.suffix.lower() == ".npy" and len(names) != 1:
         raise ParameterError(f"an .npy file holds one array, but the model has {len(names)} outputs: write an .npz")
-    results = arrays.listed(function(*arrays.from_files(function, inputs or [])))
+    results = arrays.listed(function(*arrays.as_stored(function, inputs or [])))
     if output is None:
         for name, result in zip(names, results, strict=True):
             print(f"{name}: {result.dtype}{list(result.shape)}\n{result}")

@@ -20,6 +20,7 @@ from basalt_compile.graph import sizes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import arithmetic, indexing, leaves, reference, scan
+from basalt_compile.ops.composite import Composite
 from basalt_compile.ops.elementwise import CAST
 from basalt_compile.passes.computation import Computation
 
@@ -53,6 +54,13 @@ def _carriers(node: Node, fixed: set[Node]) -> tuple[Node, ...]:
     if node.op in (indexing.GATHER, arithmetic.add, arithmetic.subtract) and node.inputs[1] in fixed:
         return node.inputs[:1]
     return node.inputs[1:] if node.op is arithmetic.add and node.inputs[0] in fixed else ()
+
+
+def _opened(node: Node) -> Node:
+    """A composite that reads an input, as its parts: it may only pass the input on, or give a fact about it."""
+    if isinstance(node.op, Composite) and node.inputs[0].op is leaves.INPUT:
+        return node.op.expand(*node.inputs, **node.attrs)
+    return node
 
 
 class _Tracer:
@@ -113,6 +121,7 @@ class _Tracer:
 
 def domains(computation: Computation, dims: Mapping[str, int]) -> list[Domain]:
     """The domain of each input of a computation whose checks are listed."""
+    computation = computation.rewritten(_opened)
     tracer, random = _Tracer(computation, dims), np.random.default_rng(0)
     total = tracer.starts[-1]
     low, high = np.full(total, -np.inf), np.full(total, np.inf)
