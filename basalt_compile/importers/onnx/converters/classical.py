@@ -56,13 +56,17 @@ def post_transform(scores: Node, kind: str) -> Node:
     )
 
 
-def classified(call: Call, scores: Node, labels: list[int] | None) -> list[Node]:
-    """A classifier's two outputs, from a score for each class."""
+def classified(call: Call, scores: Node, labels: list[int] | None, slack: float = 0) -> list[Node]:
+    """A classifier's two outputs, from a score for each class. The first within this share of the best one wins."""
     if not labels:
         raise UnsupportedError("the element type string is not supported: export the model with integer labels")
     if scores.shape[1] != len(labels) or len(labels) < 2:
         raise UnsupportedError(f"{scores.shape[1]} scores for {len(labels)} classes are not supported")
-    label = indexing.take(leaves.constant(labels, dtypes.INT64), reductions.argmax(scores, 1), 0)
+    ranked = scores
+    if slack:
+        best = reductions.max(scores, 1, keepdims=True)
+        ranked = arithmetic.minimum(scores, best - slack * arithmetic.absolute(best))
+    label = indexing.take(leaves.constant(labels, dtypes.INT64), reductions.argmax(ranked, 1), 0)
     return [label, cast(post_transform(scores, call["post_transform"]), dtypes.FLOAT32)]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.graph import dtypes
+from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
@@ -21,9 +22,10 @@ from basalt_compile.ops import arithmetic, indexing, leaves, reductions, slicing
 from basalt_compile.ops.arithmetic import absolute, ceil, clip, floor, where
 from basalt_compile.ops.elementwise import as_node, cast
 
+TIE = 1e-6  # ONNX Runtime takes a coordinate this near to a half as one
 ROUNDINGS: dict[str, Callable[[Node], Node]] = {
-    "round_prefer_floor": lambda at: ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: floor(at + 0.5),
+    "round_prefer_floor": lambda at: ceil(at - (0.5 + TIE)),
+    "round_prefer_ceil": lambda at: floor(at + (0.5 + TIE)),
     "floor": floor,
     "ceil": ceil,
 }
@@ -51,31 +53,34 @@ def cubic_weight(distance: Node, a: float) -> Node:
     return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
-def _sources(mode: str, stretch: Stretch, region: tuple[Node, Node] | None) -> Node:
-    """For each new position, its coordinate among the old ones."""
-    at = leaves.iota(stretch.new, dtypes.FLOAT64)
-    old, new = (as_node(length, dtypes.FLOAT64) for length in (stretch.old, stretch.new))
+def _sources(mode: str, stretch: Stretch, region: tuple[Node, Node] | None, dtype: DType) -> Node:
+    """For each new position, its coordinate among the old ones.
 
-    def shrunk(value: Node) -> Node:
-        return value * old / new if stretch.scale is None else value / stretch.scale
-
+    Where that decides which pixel is read, `dtype` is float32 and the order of operations is ONNX Runtime's. A scale
+    such as 0.8 is stored a little too large, and only rounding brings 4 / 0.8 back to 5.
+    """
+    at = leaves.iota(stretch.new, dtype)
+    old, new = (as_node(length, dtype) for length in (stretch.old, stretch.new))
+    scale = new / old if stretch.scale is None else as_node(stretch.scale, dtype)
     gaps = arithmetic.maximum(new - 1, 1)
     match mode:
         case "half_pixel":
-            return shrunk(at + 0.5) - 0.5
+            return (at + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
-            return (old - shrunk(new)) / 2 + shrunk(at + 0.5) - 0.5
+            offset, at, scale = (cast(x, dtypes.FLOAT64) for x in (old / 2 * (1 - new / (scale * old)), at, scale))
+            return cast(offset + (at + 0.5) / scale - 0.5, dtype)
         case "pytorch_half_pixel":
-            return where(new > 1, shrunk(at + 0.5) - 0.5, 0)
+            return where(new > 1, (at + 0.5) / scale - 0.5, 0)
         case "tf_half_pixel_for_nn":
-            return shrunk(at + 0.5)
+            return (at + 0.5) / scale
         case "asymmetric":
-            return shrunk(at)
+            return at / scale
         case "align_corners":
             return at * (old - 1) / gaps
         case "tf_crop_and_resize" if region:
-            start, end = region
-            return start * (old - 1) + where(new > 1, at, 0.5) * (end - start) * (old - 1) / gaps
+            start, end = (cast(bound, dtype) for bound in region)
+            spread = start * (old - 1) + at * (end - start) * (old - 1) / gaps
+            return where(new > 1, spread, 0.5 * (start + end) * (old - 1))
     raise ParameterError(f"the coordinate transformation {mode!r} is unknown, or lacks its roi")
 
 
@@ -108,14 +113,14 @@ def _interpolated(call: Call, x: Node, sources: Node, stretch: Stretch) -> Node:
 def _resize_axis(call: Call, x: Node, stretch: Stretch, region: tuple[Node, Node] | None) -> Node:
     mode = call.get("coordinate_transformation_mode", "asymmetric")
     rounding = call.get("nearest_mode", "ceil" if (stretch.scale or 1) < 1 else "floor")
-    if region is None and stretch.new == stretch.old and stretch.scale in (None, 1) and mode != "tf_half_pixel_for_nn":
+    if region is None and stretch.new == stretch.old and stretch.scale in (None, 1):
         return x
     if (call["mode"], mode, rounding) == ("nearest", "asymmetric", "floor") and (stretch.scale or 0.5).is_integer():
         return slicing.repeat(x, int(stretch.scale or 1), stretch.axis)
-    sources = _sources(mode, stretch, region)
     if call["mode"] == "nearest":
+        sources = cast(_sources(mode, stretch, region, dtypes.FLOAT32), dtypes.FLOAT64)
         return _read(x, ROUNDINGS[rounding](sources), stretch)
-    return _interpolated(call, x, sources, stretch)
+    return _interpolated(call, x, _sources(mode, stretch, region, dtypes.FLOAT64), stretch)
 
 
 def _scaled(length: Size, scale: float) -> Size:
@@ -140,8 +145,11 @@ def _stretches(call: Call, x: Node, scales: Node | None, sizes: Node | None) -> 
     if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
         return list(map(Stretch, axes, olds, news))
     lengths = [(known.fixed(old, "a size"), known.fixed(new, "a size")) for old, new in zip(olds, news, strict=True)]
-    scale = (min if policy == "not_larger" else max)(new / old for old, new in lengths)
-    return [Stretch(axis, old, int(old * scale + 0.5), scale) for axis, (old, _) in zip(axes, lengths, strict=True)]
+    scale = np.float32((min if policy == "not_larger" else max)(new / old for old, new in lengths))
+    return [
+        Stretch(axis, old, int(float(old * scale) + 0.5), float(scale))
+        for axis, (old, _) in zip(axes, lengths, strict=True)
+    ]
 
 
 @converter("Resize", since=11)
@@ -154,14 +162,17 @@ def _resize(
     ):
         raise ParameterError(f"the mode {call['mode']!r} with the rounding {call['nearest_mode']!r} is unknown")
     stretches = _stretches(call, x, scales, sizes)
+    crops = call["coordinate_transformation_mode"] == "tf_crop_and_resize"
+    if not crops and all(stretch.new == stretch.old for stretch in stretches):
+        return x  # whatever the scales, as in PyTorch and ONNX Runtime
     working = dtypes.computing(x.dtype) if x.dtype.kind == "f" else dtypes.FLOAT64
     y, inside = x if call["mode"] == "nearest" else cast(x, working), None
     for index, stretch in enumerate(stretches):
         region = None
-        if roi is not None and call["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        if roi is not None and crops:
             start, end = (cast(slicing.getitem(roi, at), dtypes.FLOAT64) for at in (index, index + len(stretches)))
             region = start, end
-            sources = _sources("tf_crop_and_resize", stretch, region)
+            sources = _sources("tf_crop_and_resize", stretch, region, dtypes.FLOAT32)
             within = _along((sources >= 0) & (sources <= stretch.old - 1), x, stretch.axis)
             inside = within if inside is None else inside & within
         y = _resize_axis(call, y, stretch, region)

@@ -167,13 +167,17 @@ def _tree_ensemble_regressor(call: Call, x: Node) -> Node:
 def _tree_ensemble_classifier(call: Call, x: Node) -> list[Node]:
     target, labels = _attribute(call, "class_ids", np.int64), call["classlabels_int64s"]
     classes, base = len(labels or call["classlabels_strings"] or ()), _attribute(call, "base_values", np.float64)
+    weights = _attribute(call, "class_weights", np.float64)
+    # Weights that are not negative and get no transform are shares of a vote. Five float32 tenths are a little over a
+    # half, so votes tie if they differ by no more than the rounding of their weights.
+    votes = call["post_transform"] == "NONE" and bool((weights >= 0).all())
+    slack = 2 * float(np.finfo(np.float32).eps) if votes and (weights == weights.astype(np.float32)).all() else 0
     if classes != 2 or len(np.unique(target)) != 1:
         scores = _scores(x, _listed_trees(call, "class", target, classes, "SUM"), classes, "SUM")
         base = _attribute(call, "base_values", np.float64, classes)
-        return classified(call, scores + leaves.constant(base, dtypes.FLOAT64), labels)
+        return classified(call, scores + leaves.constant(base, dtypes.FLOAT64), labels, slack)
     # The weights are those of the second class alone. The specification is silent on the first, so this follows what
-    # exporters rely on: weights that are not negative and get no transform are probabilities, and others are margins.
+    # exporters rely on: votes are probabilities, and other weights are margins.
     trees = _listed_trees(call, "class", np.zeros_like(target), 1, "SUM")
     second = _scores(x, trees, 1, "SUM") + (float(base[0]) if len(base) else 0)
-    probabilities = call["post_transform"] == "NONE" and (trees.values >= 0).all()
-    return classified(call, assembly.concatenate([1 - second if probabilities else -second, second], 1), labels)
+    return classified(call, assembly.concatenate([1 - second if votes else -second, second], 1), labels, slack)
