@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import os
 import threading
@@ -15,7 +17,7 @@ import numpy as np
 from basalt_compile import program
 from basalt_compile.errors import ParameterError
 from basalt_compile.exporting import bundle, folder, state
-from basalt_compile.frontend import feeds
+from basalt_compile.frontend import feeds, tables
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.specification import Specification
 from basalt_compile.frontend.step import Optimizing
@@ -117,6 +119,18 @@ class Function:
         self.memory = Memory(self._build, specification.variables)
         self._routes: dict[Any, _Route] = {}
         self._shortcut: tuple[Any, ...] = ()
+        self._profiles, self._variants = profile, dict[tables.Answers, Function]()
+
+    @functools.cached_property
+    def _questions(self) -> tables.Questions:
+        return tables.Questions(self.graph)
+
+    def _variant(self, answers: tables.Answers) -> Function:
+        """The function for tables on which the graph computes otherwise than on arrays of its inputs' dtypes."""
+        if answers not in self._variants:
+            specification = dataclasses.replace(self._specification, graph=self._questions.graph_for(answers))
+            self._variants[answers] = Function._unbuilt(specification, self._profiles)
+        return self._variants[answers]
 
     @property
     def _executable(self) -> Executable:
@@ -125,7 +139,8 @@ class Function:
     @property
     def _recorder(self) -> Recorder | None:
         self._build.executable()
-        return self._build.recorder
+        recorders = (function._build.recorder for function in (self, *self._variants.values()))
+        return next((recorder for recorder in recorders if recorder and recorder.has_calls), self._build.recorder)
 
     @property
     def source(self) -> str:
@@ -193,7 +208,7 @@ class Function:
             extent = self._executable.extent(feeds.read_dimensions(self._computation.inputs, [a.shape for a in inputs]))
             if len(self._routes) >= MAX_REMEMBERED_SHAPES:
                 self._routes.clear()
-            invoke = self._recorder.invoker(extent) if self._recorder else self._executable.invoke
+            invoke = self._build.recorder.invoker(extent) if self._build.recorder else self._executable.invoke
             single = len(extent.outputs) == 1 and self.graph._output_names is None
             route = self._routes[key] = _Route(extent.handle, invoke, extent.outputs[0] if single else None, extent)
             if route.single and len(inputs) == 1:
@@ -211,7 +226,11 @@ class Function:
     def _call_with_checks(self, positional: Sequence[Any], named: dict[str, Any]) -> Any:
         nodes = self._computation.inputs
         out = None if any(node.name == "out" for node in nodes[len(positional) :]) else named.pop("out", None)
-        inputs = feeds.as_arrays(nodes, self.graph._in_order(positional, named))
+        arguments = self.graph._in_order(positional, named)
+        inputs, answers = feeds.as_arrays(nodes, arguments), self._questions.answer(arguments)
+        return (self if answers is None else self._variant(answers))._call_checked(inputs, out)
+
+    def _call_checked(self, inputs: Sequence[Array], out: Any) -> Any:
         route = self._route_for(inputs)
         if out is None:
             return self.graph._packaged(self._run(route, inputs, route.extent.new_outputs()))

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError, import_extra
-from basalt_compile.frontend import leaves
+from basalt_compile.frontend import leaves, tables
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.tensor import Tensor
@@ -67,7 +67,8 @@ class Estimator:
         """
         self._check_fitted()
         x = leaves.input("features", ("batch", self.n_features_in_), "float64")
-        return predictions.graph_of(self, x, self._methods(x), method)
+        features = predictions.named(x, getattr(self, "feature_names_in_", None))
+        return predictions.graph_of(self, x, self._methods(features), method)
 
     def _methods(self, x: Tensor) -> Methods:
         raise NotImplementedError
@@ -98,7 +99,8 @@ class Estimator:
     def _features(self, table: Any) -> Array:
         self._check_fitted()
         name = type(self).__name__
-        validation.check_column_names(table, getattr(self, "feature_names_in_", None))
+        if hasattr(self, "feature_names_in_"):
+            tables.check_column_names(table, self.feature_names_in_.tolist())
         x = validation.as_features(table, name, allow_nan=self._takes_nan)
         if x.shape[1] != self.n_features_in_:
             raise ShapeError(

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from basalt_compile.errors import ParameterError
+from basalt_compile.frontend import functions as fn
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.ml import predictions, validation
@@ -41,6 +42,12 @@ class _Neighbors(Estimator):
         self.points_, self.targets_, self.n_samples_fit_ = x.copy(), targets.copy(), len(x)
         self._power()
 
+    def _nearest(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        points = predictions.fitted(self.points_, "points")
+        powers = predictions.powered_distances(predictions.finite(x, self), points, self._power())
+        nearest, indices = fn.top_k(powers, self.n_neighbors, 1, largest=False)
+        return nearest, indices
+
     def _run(self, method: str, table: Any) -> Array:
         x = self._features(table)
         function, rows = self._function(method), max(DISTANCES_AT_ONCE // len(self.points_), 1)
@@ -57,7 +64,7 @@ class KNeighborsClassifier(_Neighbors, ProbabilisticClassifier):
         return self
 
     def _methods(self, x: Tensor) -> Methods:
-        return predictions.neighbors_classifier(self, x, self.points_, self.targets_, self._power())
+        return predictions.neighbors_classifier(self, *self._nearest(x), self.targets_, self._power())
 
 
 class KNeighborsRegressor(_Neighbors, Regressor):
@@ -72,4 +79,4 @@ class KNeighborsRegressor(_Neighbors, Regressor):
         return self
 
     def _methods(self, x: Tensor) -> Methods:
-        return predictions.neighbors_regressor(self, x, self.points_, self.targets_, self._power())
+        return predictions.neighbors_regressor(self, *self._nearest(x), self.targets_, self._power())

@@ -8,7 +8,7 @@ of a class; `graph_of` turns that into a label.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from basalt_compile.frontend import leaves
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.tensor import Tensor, derived, lift
 from basalt_compile.graph.dtypes import Array
-from basalt_compile.ops import effects, trees
+from basalt_compile.ops import effects, given, trees
 from basalt_compile.ops import leaves as leaf_nodes
 
 Methods = dict[str, Tensor]
@@ -37,6 +37,11 @@ def fitted(array: Any, name: str, dtype: Any = np.float64) -> Tensor:
     if np.size(array) == 1:
         return leaves.state(array, name, dtype)
     return derived(leaf_nodes.constant(array, dtype, name=name))
+
+
+def named(x: Tensor, names: Iterable[str] | None) -> Tensor:
+    """The input `x`, such that a call fails if it is given a DataFrame with other columns than these."""
+    return x if names is None else derived(given.named_columns(x._node, tuple(map(str, names))))
 
 
 def finite(x: Tensor, model: Any) -> Tensor:
@@ -138,28 +143,35 @@ def squared_distances(x: Tensor, points: Tensor) -> Tensor:
     return fn.square(x[:, None, :] - points).sum(2)
 
 
-def _neighbors(model: Any, x: Tensor, points: Array, p: float) -> tuple[Tensor, Tensor]:
-    """The nearest points for each row, and their weights."""
-    gaps = fn.abs(finite(x, model)[:, None, :] - fitted(points, "points"))
-    powers = gaps.max(2) if p == math.inf else (gaps**p).sum(2)
-    nearest, indices = fn.top_k(powers, model.n_neighbors, 1, largest=False)
+def powered_distances(x: Tensor, points: Tensor, p: float) -> Tensor:
+    """The Minkowski distance from each row to each point, before its root is taken."""
+    gaps = fn.abs(x[:, None, :] - points)
+    return gaps.max(2) if p == math.inf else (gaps**p).sum(2)
+
+
+def distances_from_powers(powers: Tensor, p: float) -> Tensor:
+    """The roots of `powered_distances`."""
+    return powers if p == math.inf else powers ** (1 / p)
+
+
+def _neighbor_weights(model: Any, nearest: Tensor, p: float) -> Tensor:
     if model.weights != "distance":
-        return indices, fn.ones_like(nearest)
-    distances = nearest if p == math.inf else nearest ** (1 / p)
-    return indices, fn.where(distances[:, :1] == 0, (distances == 0).astype("float64"), 1 / distances)
+        return fn.ones_like(nearest)
+    distances = distances_from_powers(nearest, p)
+    return fn.where(distances[:, :1] == 0, (distances == 0).astype("float64"), 1 / distances)
 
 
-def neighbors_classifier(model: Any, x: Tensor, points: Array, codes: Array, p: float) -> Methods:
-    """The vote of the nearest points."""
-    indices, weights = _neighbors(model, x, points, p)
+def neighbors_classifier(model: Any, nearest: Tensor, indices: Tensor, codes: Array, p: float) -> Methods:
+    """The vote of the points at these indices, whose powered distances are in ascending order."""
+    weights = _neighbor_weights(model, nearest, p)
     chosen = fn.take(fitted(codes, "labels", np.int64), indices, 0)[:, :, None] == fn.arange(len(model.classes_))
     votes = fn.where(chosen, weights[:, :, None], 0).sum(1)
     return {"predict": votes.argmax(1), "predict_proba": votes / votes.sum(1, keepdims=True)}
 
 
-def neighbors_regressor(model: Any, x: Tensor, points: Array, targets: Array, p: float) -> Methods:
-    """The mean target of the nearest points."""
-    indices, weights = _neighbors(model, x, points, p)
+def neighbors_regressor(model: Any, nearest: Tensor, indices: Tensor, targets: Array, p: float) -> Methods:
+    """The mean target of such points."""
+    weights = _neighbor_weights(model, nearest, p)
     weights = weights if targets.ndim == 1 else weights[:, :, None]
     return {"predict": (fn.take(fitted(targets, "targets"), indices, 0) * weights).sum(1) / weights.sum(1)}
 

@@ -103,17 +103,6 @@ def as_features(table: Any, model: str, *, allow_nan: bool, fitting: bool = Fals
     return x
 
 
-def check_column_names(table: Any, fitted: Array | None) -> None:
-    """Refuse a DataFrame whose columns are not those of the fit, in the same order."""
-    names = None if fitted is None else column_names(table)
-    if names is None or fitted is None or list(names) == list(fitted):
-        return
-    unseen, missing = [name for name in names if name not in fitted], [name for name in fitted if name not in names]
-    faults = [f"{listed} {fault}" for listed, fault in ((unseen, "are new"), (missing, "are missing")) if listed]
-    cause = " and ".join(faults) or f"they must be in the same order, {list(fitted)}, but are {list(names)}"
-    raise ParameterError(f"the columns of X are not the feature names that the model was fitted on: {cause}")
-
-
 def _given_targets(y: Any, rows: int, model: str, *, several: bool) -> Array:
     if y is None:
         raise ParameterError(f"{model} needs targets: it requires y to be passed, but the target y is None")

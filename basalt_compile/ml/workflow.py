@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError
+from basalt_compile.frontend import tables
 from basalt_compile.frontend.function import Function
+from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.ml import importing, predictions, scoring, validation
 from basalt_compile.ml.algorithms import ESTIMATORS, Algorithm, Task, task_of
@@ -32,9 +34,11 @@ def predict(model: Any, features: Any) -> Array:
         if not hasattr(model, "predict"):
             raise ParameterError(f"{type(model).__name__} predicts no label or value: call its transform")
         return model.predict(features)
-    function, last = Function(importing.from_sklearn(model)), importing.last_step(model)
-    validation.check_column_names(features, getattr(model, "feature_names_in_", None))
-    result = function(validation.as_numbers(features, "X"))
+    x = validation.as_numbers(features, "X")
+    if (given := np.asarray(features)).dtype in (dtypes.INT64, dtypes.UINT64) and not np.ma.is_masked(features):
+        x = given  # which float64 may not hold
+    questions, last = tables.Questions(importing.from_sklearn(model, dtype=x.dtype)), importing.last_step(model)
+    result = Function(questions.graph_for(questions.answer([features])))(x)
     return last.classes_[result] if hasattr(last, "classes_") and not predictions.has_numeric_labels(last) else result
 
 

@@ -188,6 +188,6 @@ def test_lightgbm_boosters_and_what_is_refused():
     needs_module("treelite")
     regressor = needs_module("lightgbm").LGBMRegressor
     assert_same(regressor(n_estimators=5, verbose=-1, n_jobs=1).fit(X, VALUES).booster_, GAPS, "predict")
-    for option in ("zero_as_missing", "linear_tree"):
+    for option in ("pred_early_stop", "linear_tree"):
         with pytest.raises(bc.UnsupportedError, match=option):
             bc.from_sklearn(regressor(n_estimators=2, verbose=-1, n_jobs=1, **{option: True}).fit(X, VALUES))

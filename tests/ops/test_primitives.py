@@ -18,8 +18,9 @@ from tests.differential.scripts import Build
 from tests.ops.cases import CASES, SCALAR_CASES, VECTOR_CASES
 from tests.support import needs_program
 
-# Loops and forests have suites of their own.
+# Loops, forests and what a graph asks about a table have suites of their own.
 TESTED_ELSEWHERE = {"loop", "closed_loop", "scan", "step_variable", "step_input", "final", "stacked", "forest"}
+TESTED_ELSEWHERE |= {"named_columns", "given_kind"}
 SMOOTH = [case for case in CASES if case.dtype == "float32" and not case.special]
 
 

@@ -1,4 +1,4 @@
-"""XGBoost's and LightGBM's models, whose formats Treelite parses.
+"""XGBoost's and LightGBM's models. Treelite parses XGBoost's format.
 
 A `Booster`'s `predict` gives what the library's does: probabilities, for a classifier.
 """
@@ -6,7 +6,7 @@ A `Booster`'s `predict` gives what the library's does: probabilities, for a clas
 from __future__ import annotations
 
 import dataclasses
-import re
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -16,24 +16,32 @@ from basalt_compile.errors import UnsupportedError, import_extra
 from basalt_compile.frontend import functions as fn
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.ml import predictions
+from basalt_compile.ml.importing import lightgbm_text
 from basalt_compile.ml.importing.registry import converts
+from basalt_compile.ml.importing.table import Table, has, kind_of, rounded
 from basalt_compile.ml.predictions import Methods
+from basalt_compile.ops.given import FLOATS, Kind
 from basalt_compile.ops.trees import Trees, just_below, tabulate
 
 _CATEGORICAL_NODE, _LESS = 2, 2  # Treelite's TreeNodeType and Operator; the other comparison that occurs is <=
 LIGHTGBM_ZERO = float(np.float32(1e-35))  # it reads whatever is this small as 0
 
-# By Treelite's name: a function of the scores, and of the slope of the sigmoid.
-_POSTPROCESSORS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "identity": lambda scores, slope: scores,
-    "identity_multiclass": lambda scores, slope: scores,
-    "signed_square": lambda scores, slope: scores * fn.abs(scores),
-    "hinge": lambda scores, slope: (scores > 0).astype(scores.dtype),
-    "sigmoid": lambda scores, slope: fn.sigmoid(scores * slope),
-    "multiclass_ova": lambda scores, slope: fn.sigmoid(scores * slope),
-    "exponential": lambda scores, slope: fn.exp(scores),
-    "logarithm_one_plus_exp": lambda scores, slope: fn.softplus(scores),
-    "softmax": lambda scores, slope: fn.softmax(scores, 1),
+_Link = Callable[[Tensor], Tensor]
+_XGBOOST_LINKS: dict[str, _Link] = {  # by Treelite's name
+    "identity": lambda scores: scores,
+    "identity_multiclass": lambda scores: scores,
+    "hinge": lambda scores: (scores > 0).astype(scores.dtype),
+    "sigmoid": fn.sigmoid,
+    "exponential": fn.exp,
+    "softmax": lambda scores: fn.softmax(scores, 1),
+}
+_LIGHTGBM_LINKS: dict[str, _Link] = {  # by objective
+    **dict.fromkeys(("regression", "regression_l1", "huber", "fair", "quantile", "mape"), lambda scores: scores),
+    **dict.fromkeys(("lambdarank", "rank_xendcg", "custom"), lambda scores: scores),
+    **dict.fromkeys(("binary", "multiclassova", "cross_entropy"), fn.sigmoid),
+    **dict.fromkeys(("poisson", "gamma", "tweedie"), fn.exp),
+    "cross_entropy_lambda": fn.softplus,
+    "multiclass": lambda scores: fn.softmax(scores, 1),
 }
 
 
@@ -65,23 +73,21 @@ class _Results:
     values: Tensor
 
 
-def _results(library: str, booster: Any, x: Tensor, dtype: Any) -> _Results:
-    """A booster's scores, compared and added up in the dtype that its library uses."""
-    treelite = import_extra("treelite", "trees")
-    try:
-        parsed = getattr(treelite.frontend, f"from_{library}")(booster)
-    except treelite.TreeliteError as error:
-        raise UnsupportedError(f"Treelite cannot read this {library} model: {error}") from error
+def _link(links: dict[str, _Link], name: str) -> _Link:
+    if name not in links:
+        raise UnsupportedError(f"the objective {name} cannot be imported")
+    return links[name]
+
+
+def _xgboost_results(booster: Any, x: Tensor) -> _Results:
+    """XGBoost compares and adds up in float32."""
+    parsed = import_extra("treelite", "trees").frontend.from_xgboost(booster)
     header = parsed.get_header_accessor().get_field
-    if header("postprocessor") not in _POSTPROCESSORS:
-        raise UnsupportedError(f"an objective that ends in {header('postprocessor')} cannot be imported")
-    base = header("base_scores").astype(dtype)
     outputs = np.maximum(header("target_id"), 0) * header("num_class").max() + np.maximum(header("class_id"), 0)
     trees = [_tree(parsed.get_tree_accessor(index).get_field, int(output)) for index, output in enumerate(outputs)]
-    tables = tabulate(trees, int(header("num_feature")[0]), dtype, base)
-    margins = predictions.walk_trees(x, tables, truncate=True)
-    scores = margins / (len(trees) // len(base)) if header("average_tree_output")[0] else margins
-    values = _POSTPROCESSORS[header("postprocessor")](scores, float(header("sigmoid_alpha")[0]))
+    tables = tabulate(trees, int(header("num_feature")[0]), np.float32, header("base_scores").astype(np.float32))
+    margins = predictions.walk_trees(x, tables)
+    values = _link(_XGBOOST_LINKS, header("postprocessor"))(margins)
     return _Results(margins.astype("float64"), values.astype("float64"))
 
 
@@ -97,35 +103,76 @@ def _methods(model: Any, results: _Results) -> Methods:
 
 
 @converts("Booster XGBClassifier XGBRegressor XGBRanker XGBRFClassifier XGBRFRegressor", "xgboost")
-def _xgboost(model: Any, x: Tensor) -> Methods:
+def _xgboost(model: Any, table: Table) -> Methods:
     booster = model.get_booster() if hasattr(model, "get_booster") else model
+    learner = json.loads(booster.save_config())["learner"]
+    if learner["gradient_booster"]["name"] == "gblinear":
+        raise UnsupportedError("XGBoost's gblinear cannot be imported: only its trees can")
+    if table.sparse:
+        raise UnsupportedError(
+            "XGBoost was fitted on a sparse matrix, whose zeros it takes as missing: fit it with "
+            "sparse_output=False in OneHotEncoder, or sparse_threshold=0 in ColumnTransformer"
+        )
     if booster is not model and hasattr(model, "best_iteration"):  # only the wrappers stop at it by themselves
         booster = booster[: model.best_iteration + 1]
     if "c" in (booster.feature_types or ()):
         raise UnsupportedError("XGBoost's categorical features cannot be imported: one-hot encode them")
-    x = x.astype("float32")
+    x = table.values.astype("float32")
     if (missing := getattr(model, "missing", None)) is not None and not np.isnan(missing):
         x = fn.where(x == float(missing), np.nan, x)
-    results = _results("xgboost", booster, x, np.float32)
-    objective = re.findall(r'"objective":\{"name":"([^"]+)"', booster.save_config())
-    if hasattr(model, "classes_") and results.values.shape[1] != 1 and not objective[0].startswith("multi:"):
+    results, objective = _xgboost_results(booster, x), learner["objective"]["name"]
+    if hasattr(model, "classes_") and results.values.shape[1] != 1 and not objective.startswith("multi:"):
         raise UnsupportedError(f"{type(model).__name__} has several labels for each row: fit a model for each")
-    if booster is model and objective == ["multi:softmax"]:
+    if booster is model and objective == "multi:softmax":
         return _methods(model, results) | {"predict": results.margins.argmax(1).astype("float64")}
     return _methods(model, results)
 
 
-@converts("Booster LGBMClassifier LGBMRegressor LGBMRanker", "lightgbm")
-def _lightgbm(model: Any, x: Tensor) -> Methods:
-    booster = getattr(model, "booster_", model)
-    text = booster.model_to_string()
-    if re.search(r"^is_linear=1$", text, re.MULTILINE):
-        raise UnsupportedError("LightGBM's linear_tree cannot be imported")
-    if re.search(r"^\[zero_as_missing: 1\]$", text, re.MULTILINE):
-        raise UnsupportedError("LightGBM's zero_as_missing cannot be imported: mark missing values with NaN")
-    if any(list(categories) != list(range(len(categories))) for categories in booster.pandas_categorical or ()):
+def _with_known_categories(x: Tensor, table: Table, counts: list[int]) -> Tensor:
+    """LightGBM pairs a DataFrame's `category` columns with those of the fit in order. What is new there is missing."""
+    categorical, absent = has(table.column_kinds, Kind.CATEGORY), ~has(table.kind, Kind.CATEGORY)
+    numbers = fn.cumsum(categorical.astype("int64"))
+    limits = fn.take(np.array([0, *counts], np.float64), fn.minimum(numbers, len(counts)))
+    known = (x >= 0) & (x < limits) & (x == fn.floor(x))
+    message = f"LightGBM was fitted on {len(counts)} columns of dtype category, and the DataFrame has another number"
+    x = predictions.guard(x, fn.where(absent, True, numbers[-1] == len(counts)), message)
+    return fn.where(absent, x, fn.where(categorical & ~known, np.nan, x))
+
+
+def _lightgbm_features(booster: Any, table: Table) -> Tensor:
+    """The numbers that LightGBM's trees see."""
+    listed = booster.pandas_categorical or ()
+    if any(list(categories) != list(range(len(categories))) for categories in listed):
         raise UnsupportedError(
             "this LightGBM model renumbers the categories of DataFrame columns, which a graph never sees: fit it on "
             "their .cat.codes, and name them in categorical_feature"
         )
-    return _methods(model, _results("lightgbm", booster, fn.where(fn.abs(x) <= LIGHTGBM_ZERO, 0, x), np.float64))
+    x, counts = table.real, [len(categories) for categories in listed]
+    if counts:
+        x = _with_known_categories(x, table, counts)
+    else:
+        message = "the DataFrame has a column of dtype category, but LightGBM was fitted without one: give its codes"
+        x = predictions.guard(x, ~has(table.kind, Kind.CATEGORY), message)
+    # It turns an array of integers into float32, but not a DataFrame of them.
+    x = fn.where(has(table.kind, FLOATS | Kind.FRAME), x, rounded(x, kind_of("float32")))
+    return fn.where(fn.abs(x) <= LIGHTGBM_ZERO, 0, x)
+
+
+@converts("Booster LGBMClassifier LGBMRegressor LGBMRanker", "lightgbm")
+def _lightgbm(model: Any, table: Table) -> Methods:
+    booster = getattr(model, "booster_", model)
+    header, *listed = lightgbm_text.sections(booster.model_to_string())
+    if any(fields.get("is_linear") == "1" for fields in listed):
+        raise UnsupportedError("LightGBM's linear_tree cannot be imported")
+    if booster is not model and model.get_params().get("pred_early_stop"):
+        raise UnsupportedError("LightGBM's pred_early_stop cannot be imported")
+    x, width, outputs = _lightgbm_features(booster, table), len(table.kinds), int(header["num_tree_per_iteration"])
+    trees = [lightgbm_text.tree(fields, width, index % outputs) for index, fields in enumerate(listed)]
+    if any(tree.feature.max() >= width for tree in trees):
+        x, width = fn.concatenate([x, fn.where(x == 0, np.nan, x)], 1), 2 * width
+    margins = predictions.walk_trees(x, tabulate(trees, width, np.float64, np.zeros(outputs)), truncate=True)
+    scores = margins / (len(trees) // outputs) if "average_output" in header else margins
+    objective, *words = header.get("objective", "custom").split()
+    settings = dict(word.partition(":")[::2] for word in words)
+    values = _link(_LIGHTGBM_LINKS, objective)(scores * float(settings.get("sigmoid", 1)))
+    return _methods(model, _Results(margins, values * fn.abs(values) if "sqrt" in settings else values))

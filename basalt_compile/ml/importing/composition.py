@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import UnsupportedError
+from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.frontend import functions as fn
-from basalt_compile.frontend.tensor import Tensor
-from basalt_compile.ml.importing.preprocessing import columns
-from basalt_compile.ml.importing.registry import class_key, convert, converts
+from basalt_compile.ml.importing.registry import check, class_key, convert, converts, transform, transforms
+from basalt_compile.ml.importing.table import Table
 from basalt_compile.ml.predictions import Methods
+
+_SEARCHES = "GridSearchCV RandomizedSearchCV HalvingGridSearchCV HalvingRandomSearchCV"
+
+
+def _passes_through(step: Any) -> bool:
+    return step is None or (isinstance(step, str) and step == "passthrough")
+
+
+def first_step(model: Any) -> Any:
+    """The model that a pipeline or a search gives its features to."""
+    check(model)
+    if class_key(model) != ("sklearn", "Pipeline"):
+        return first_step(model.best_estimator_) if hasattr(model, "best_estimator_") else model
+    for name, step in model.steps:
+        if not _passes_through(step):
+            with _naming(name):
+                return first_step(step)
+    return model
 
 
 def last_step(model: Any) -> Any:
@@ -22,64 +41,82 @@ def last_step(model: Any) -> Any:
     return last_step(model.best_estimator_) if hasattr(model, "best_estimator_") else model
 
 
-def _step(name: str, model: Any, x: Tensor) -> Methods:
-    if model in (None, "passthrough"):
-        return {"transform": x}
+def fitted_columns(model: Any) -> tuple[int, Sequence[str] | None]:
+    """How many columns a first step takes, and their names if it was given any."""
+    if class_key(model)[0] == "lightgbm":
+        names = getattr(model, "booster_", model).feature_name()
+        return len(names), None if names == [f"Column_{index}" for index in range(len(names))] else names
+    if class_key(model) == ("xgboost", "Booster"):
+        return model.num_features(), model.feature_names
+    if class_key(model) == ("sklearn", "FeatureUnion"):
+        parts = [step for _, step in model.transformer_list if not isinstance(step, str)]
+        return fitted_columns(first_step(parts[0]) if parts else None)
+    if not hasattr(model, "n_features_in_"):
+        raise ParameterError(f"this {type(model).__name__} does not know its number of features: call fit first")
+    return int(model.n_features_in_), getattr(model, "feature_names_in_", None)
+
+
+@contextlib.contextmanager
+def _naming(step: str) -> Iterator[None]:
     try:
-        return convert(model, x)
+        yield
     except UnsupportedError as error:
-        raise UnsupportedError(f"step {name!r}: {error}") from error
+        raise UnsupportedError(f"step {step!r}: {error}") from error
 
 
-def _transformed(name: str, model: Any, x: Tensor) -> Tensor:
-    methods = _step(name, model, x)
-    if "transform" not in methods:
-        raise UnsupportedError(f"step {name!r}: {type(model).__name__} cannot be imported as a transformer")
-    return methods["transform"]
+def _through(steps: Iterable[tuple[str, Any]], table: Table) -> Table:
+    for name, step in steps:
+        with _naming(name):
+            table = table if _passes_through(step) else transform(step, table)
+    return table
 
 
-def _side_by_side(model: Any, parts: Iterable[tuple[str, Any, Tensor]]) -> Methods:
-    weights = model.transformer_weights or {}
-    results = [_transformed(name, step, x) * float(weights.get(name, 1)) for name, step, x in parts]
-    if not results:
-        raise UnsupportedError(f"this {type(model).__name__} drops every column")
-    return {"transform": fn.concatenate(results, 1)}
+@transforms("Pipeline")
+def _pipeline_as_step(model: Any, table: Table) -> Table:
+    return _through(model.steps, table)
 
 
 @converts("Pipeline")
-def _pipeline(model: Any, x: Tensor) -> Methods:
-    *earlier, last = model.steps
-    for name, step in earlier:
-        x = _transformed(name, step, x)
-    if class_key(last_step(model))[0] == "xgboost" and any(map(_is_sparse, dict(earlier).values())):
-        raise UnsupportedError(
-            f"step {last[0]!r} was fitted on a sparse matrix, whose zeros XGBoost takes as missing: fit it with "
-            "sparse_output=False in OneHotEncoder, or sparse_threshold=0 in ColumnTransformer"
-        )
-    return _step(last[0], last[1], x)
+def _pipeline(model: Any, table: Table) -> Methods:
+    *earlier, (name, last) = model.steps
+    table = _through(earlier, table)
+    with _naming(name):
+        return {"transform": table.real} if _passes_through(last) else convert(last, table)
 
 
-def _is_sparse(step: Any) -> bool:
-    step = getattr(step, "best_estimator_", step)
-    if class_key(step) == ("sklearn", "FeatureUnion"):
-        return any(_is_sparse(part) for _, part in step.transformer_list)
-    if class_key(step) == ("sklearn", "Pipeline"):
-        return any(_is_sparse(part) for _, part in step.steps)
-    return bool(getattr(step, "sparse_output_", False) or getattr(step, "sparse_output", False))
+def _side_by_side(model: Any, parts: Iterable[tuple[str, Any, Table]]) -> Table:
+    results = []
+    for name, step, table in parts:
+        result = _through([(name, step)], table)
+        if (weight := (model.transformer_weights or {}).get(name)) is not None:
+            result = result.with_number(weight)
+            result = result.computed(result.real * result.number(weight))
+        results.append(result)
+    if not results:
+        raise UnsupportedError(f"this {type(model).__name__} drops every column")
+    values = fn.concatenate([result.real for result in results], 1)
+    kinds, sparse = [kind for result in results for kind in result.kinds], any(result.sparse for result in results)
+    return replace(results[0], values=values, kinds=kinds, sparse=sparse).merged(model)
 
 
-@converts("ColumnTransformer")
-def _column_transformer(model: Any, x: Tensor) -> Methods:
+@transforms("ColumnTransformer")
+def _column_transformer(model: Any, table: Table) -> Table:
     chosen = model._transformer_to_input_indices  # names, slices, masks and callables, all resolved by the fit
     kept = [(name, step) for name, step, _ in model.transformers_ if step != "drop" and len(chosen[name])]
-    return _side_by_side(model, [(name, step, columns(x, np.asarray(chosen[name]))) for name, step in kept])
+    result = _side_by_side(model, [(name, step, table.select(np.asarray(chosen[name]))) for name, step in kept])
+    return replace(result, sparse=model.sparse_output_)
 
 
-@converts("FeatureUnion")
-def _feature_union(model: Any, x: Tensor) -> Methods:
-    return _side_by_side(model, [(name, step, x) for name, step in model.transformer_list if step != "drop"])
+@transforms("FeatureUnion")
+def _feature_union(model: Any, table: Table) -> Table:
+    return _side_by_side(model, [(name, step, table) for name, step in model.transformer_list if step != "drop"])
 
 
-@converts("GridSearchCV RandomizedSearchCV HalvingGridSearchCV HalvingRandomSearchCV")
-def _search(model: Any, x: Tensor) -> Methods:
-    return convert(model.best_estimator_, x)
+@transforms(_SEARCHES)
+def _search_as_step(model: Any, table: Table) -> Table:
+    return transform(model.best_estimator_, table)
+
+
+@converts(_SEARCHES)
+def _search(model: Any, table: Table) -> Methods:
+    return convert(model.best_estimator_, table)

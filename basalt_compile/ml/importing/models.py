@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,19 +10,19 @@ import numpy as np
 from basalt_compile.errors import UnsupportedError
 from basalt_compile.frontend import functions as fn
 from basalt_compile.frontend.tensor import Tensor
-from basalt_compile.ml import ensembles, neighbors, predictions
-from basalt_compile.ml.importing.preprocessing import columns
-from basalt_compile.ml.importing.registry import convert, converts
+from basalt_compile.ml import ensembles, predictions
+from basalt_compile.ml.importing.registry import converts, predicts, transform, transforms
+from basalt_compile.ml.importing.table import Table, floating, has, kind_of
 from basalt_compile.ml.predictions import Methods
+from basalt_compile.ops.given import Kind
 
-converts(
+predicts(
     "LinearRegression Ridge RidgeCV Lasso LassoCV ElasticNet ElasticNetCV Lars LarsCV LassoLars LassoLarsCV "
     "LassoLarsIC MultiTaskLasso MultiTaskElasticNet OrthogonalMatchingPursuit BayesianRidge ARDRegression "
     "HuberRegressor QuantileRegressor TheilSenRegressor SGDRegressor PassiveAggressiveRegressor LinearSVR"
 )(predictions.linear_regressor)
-converts("GaussianNB")(predictions.naive_bayes)
-converts("KMeans MiniBatchKMeans")(predictions.clusters)
-converts("PCA IncrementalPCA")(predictions.components)
+predicts("GaussianNB")(predictions.naive_bayes)
+predicts("KMeans MiniBatchKMeans")(predictions.clusters)
 
 
 def _refuse_several_labels(model: Any, several: bool) -> None:
@@ -36,7 +37,7 @@ def _through_link(model: Any, scores: Tensor, loss: Any) -> Methods:
     return {"predict": fn.exp(scores[:, 0]) if link == "LogLink" else scores[:, 0]}
 
 
-@converts("PoissonRegressor GammaRegressor TweedieRegressor")
+@predicts("PoissonRegressor GammaRegressor TweedieRegressor")
 def _generalized_linear(model: Any, x: Tensor) -> Methods:
     return _through_link(model, predictions.affine(model, x), model._base_loss)
 
@@ -48,7 +49,7 @@ def _against_the_rest(scores: Tensor) -> Methods:
     return predictions.from_probabilities(fn.softmax(-fn.softplus(-scores), 1)) | predictions.from_margins(scores)
 
 
-@converts("LogisticRegression LogisticRegressionCV LinearDiscriminantAnalysis")
+@predicts("LogisticRegression LogisticRegressionCV LinearDiscriminantAnalysis")
 def _logistic(model: Any, x: Tensor) -> Methods:
     scores, scheme = predictions.affine(model, x), getattr(model, "multi_class", None)  # before scikit-learn 1.8
     if scheme == "multinomial" and scores.shape[1] == 1:
@@ -57,14 +58,14 @@ def _logistic(model: Any, x: Tensor) -> Methods:
     return _against_the_rest(scores) if separate else predictions.from_logits(scores)
 
 
-@converts("LinearSVC RidgeClassifier RidgeClassifierCV Perceptron PassiveAggressiveClassifier SGDClassifier")
+@predicts("LinearSVC RidgeClassifier RidgeClassifierCV Perceptron PassiveAggressiveClassifier SGDClassifier")
 def _margin_classifier(model: Any, x: Tensor) -> Methods:
     _refuse_several_labels(model, hasattr(model, "_label_binarizer") and "multilabel" in model._label_binarizer.y_type_)
     scores = predictions.affine(model, x)
     return _against_the_rest(scores) if getattr(model, "loss", "") == "log_loss" else predictions.from_margins(scores)
 
 
-@converts("MLPClassifier")
+@predicts("MLPClassifier")
 def _mlp_classifier(model: Any, x: Tensor) -> Methods:
     _refuse_several_labels(model, model.out_activation_ == "logistic" and model.n_outputs_ > 1)
     if len(model.classes_) < 2:
@@ -72,33 +73,28 @@ def _mlp_classifier(model: Any, x: Tensor) -> Methods:
     return predictions.network_classifier(model, x)
 
 
-@converts("MLPRegressor")
+@predicts("MLPRegressor")
 def _mlp_regressor(model: Any, x: Tensor) -> Methods:
     values = predictions.single(predictions.network(model, x))
     return {"predict": fn.exp(values) if model.out_activation_ == "exp" else values}
 
 
-@converts("KNeighborsClassifier KNeighborsRegressor")
-def _neighbors(model: Any, x: Tensor) -> Methods:
-    metric, settings = model.effective_metric_, model.effective_metric_params_
-    power = settings["p"] if metric == "minkowski" else neighbors.POWERS.get(metric)
-    if power is None or callable(model.weights) or settings.get("w") is not None or hasattr(model._fit_X, "toarray"):
-        raise UnsupportedError(
-            f"{type(model).__name__} can be imported only with dense data, a plain Minkowski distance, and weights "
-            "that are 'uniform' or 'distance'"
-        )
-    if not hasattr(model, "classes_"):
-        return predictions.neighbors_regressor(model, x, model._fit_X, np.asarray(model._y), power)
-    _refuse_several_labels(model, model.outputs_2d_)
-    return predictions.neighbors_classifier(model, x, model._fit_X, model._y, power)
+@transforms("PCA IncrementalPCA TruncatedSVD KMeans MiniBatchKMeans")
+def _projection(model: Any, table: Table) -> Table:
+    """These work in float32 if both their fit and the table are."""
+    if hasattr(model, "cluster_centers_"):
+        learned, values = model.cluster_centers_, predictions.clusters(model, table.real)["transform"]
+    else:
+        learned = model.components_
+        values = predictions.finite(table.real, model) @ predictions.fitted(learned.T, "projection.components")
+        if hasattr(model, "mean_"):
+            offset, scale = model.mean_[None] @ learned.T, predictions.whitening_scale(model)
+            values = (values - predictions.fitted(offset, "pca.offset")) / predictions.fitted(scale, "pca.scale")
+    kind = fn.where(has(floating(table.kind), Kind.FLOAT32), kind_of(learned.dtype), kind_of("float64"))
+    return replace(table.holding(values, kind).computed(values), sparse=False)
 
 
-@converts("TruncatedSVD")
-def _truncated_svd(model: Any, x: Tensor) -> Methods:
-    return {"transform": predictions.finite(x, model) @ predictions.fitted(model.components_.T, "svd.components")}
-
-
-@converts(
+@predicts(
     "DecisionTreeClassifier DecisionTreeRegressor ExtraTreeClassifier ExtraTreeRegressor "
     "RandomForestClassifier RandomForestRegressor ExtraTreesClassifier ExtraTreesRegressor"
 )
@@ -107,15 +103,16 @@ def _averaged(model: Any, x: Tensor) -> Methods:
     return ensembles.averaged(model, x if takes_nan else predictions.finite(x, model), ensembles.averaged_tables(model))
 
 
-@converts("GradientBoostingClassifier GradientBoostingRegressor")
+@predicts("GradientBoostingClassifier GradientBoostingRegressor")
 def _boosted(model: Any, x: Tensor) -> Methods:
     return ensembles.boosted(model, x, ensembles.boosted_tables(model))
 
 
 @converts("HistGradientBoostingClassifier HistGradientBoostingRegressor")
-def _histogram_boosted(model: Any, x: Tensor) -> Methods:
+def _histogram_boosted(model: Any, table: Table) -> Methods:
+    x = table.real
     if model._preprocessor is not None:  # it numbers the categories, and moves their columns to the front
-        named, others = (columns(x, np.flatnonzero(mask)) for mask in (model.is_categorical_, ~model.is_categorical_))
-        x = fn.concatenate([convert(model._preprocessor.named_transformers_["encoder"], named)["transform"], others], 1)
+        named, others = (table.select(np.flatnonzero(model.is_categorical_ == wanted)) for wanted in (True, False))
+        x = fn.concatenate([transform(model._preprocessor.named_transformers_["encoder"], named).real, others.real], 1)
     scores = predictions.walk_trees(x, ensembles.histogram_tables(model))
     return predictions.from_logits(scores) if hasattr(model, "classes_") else _through_link(model, scores, model._loss)

@@ -1,166 +1,115 @@
-"""scikit-learn's scalers, imputers and encoders.
+"""scikit-learn's scalers and other arithmetic on features.
 
-Each does its arithmetic in scikit-learn's order, so that a tree after it sees the same bits at its thresholds.
+Each works in scikit-learn's order and dtype, so that a tree after it sees the same bits at its thresholds.
 """
 
 from __future__ import annotations
 
-import numbers
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import UnsupportedError
+from basalt_compile.errors import UnsupportedError, import_extra
 from basalt_compile.frontend import functions as fn
-from basalt_compile.frontend import leaves
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.ml import predictions
-from basalt_compile.ml.importing.registry import convert, converts
-from basalt_compile.ml.predictions import Methods, fitted
+from basalt_compile.ml.importing.registry import transforms
+from basalt_compile.ml.importing.table import Table, columns, floating, has, kind_of, rounded
+from basalt_compile.ml.predictions import fitted
+from basalt_compile.ops.given import Kind
 
 _FUNCTIONS = {np.abs: fn.abs, np.exp: fn.exp, np.log: fn.log, np.log1p: fn.log1p, np.sqrt: fn.sqrt}
 
 
-def columns(x: Tensor, indices: Array) -> Tensor:
-    """Some columns, in the given order."""
-    if len(indices) and indices[0] >= 0 and (np.diff(indices) == 1).all():
-        return x[:, int(indices[0]) : int(indices[-1]) + 1]
-    return fn.take(x, leaves.constant(indices, "int64"), 1)
+def _standardised(table: Table, center: Array | None, scale: Array | None, *, rounds_first: bool = False) -> Table:
+    def operand(values: Array, name: str) -> Tensor:
+        return rounded(fitted(values, name), table.kind) if rounds_first else fitted(values, name)
+
+    table = table.computed(table.real if center is None else table.real - operand(center, "scaler.center"))
+    if scale is None:
+        return table
+    if table.sparse:
+        return table.computed(table.real * fitted(1 / scale, "scaler.scale"))
+    return table.computed(table.real / operand(scale, "scaler.scale"))
 
 
-def _shifted_and_scaled(x: Tensor, center: Array | None, scale: Array | None) -> Tensor:
-    x = x if center is None else x - fitted(center, "scaler.center")
-    return x if scale is None else x / fitted(scale, "scaler.scale")
+@transforms("StandardScaler")
+def _standard_scaler(model: Any, table: Table) -> Table:
+    release = tuple(map(int, import_extra("sklearn", "sklearn").__version__.split(".")[:2]))
+    return _standardised(table, model.mean_ if model.with_mean else None, model.scale_, rounds_first=release >= (1, 8))
 
 
-@converts("StandardScaler")
-def _standard_scaler(model: Any, x: Tensor) -> Methods:
-    return {"transform": _shifted_and_scaled(x, model.mean_ if model.with_mean else None, model.scale_)}
+@transforms("RobustScaler")
+def _robust_scaler(model: Any, table: Table) -> Table:
+    return _standardised(table, model.center_, model.scale_)
 
 
-@converts("RobustScaler")
-def _robust_scaler(model: Any, x: Tensor) -> Methods:
-    return {"transform": _shifted_and_scaled(x, model.center_, model.scale_)}
+@transforms("MaxAbsScaler")
+def _max_abs_scaler(model: Any, table: Table) -> Table:
+    table = _standardised(table, None, model.scale_)
+    return replace(table, values=fn.clip(table.real, -1, 1)) if getattr(model, "clip", False) else table
 
 
-@converts("MaxAbsScaler")
-def _max_abs_scaler(model: Any, x: Tensor) -> Methods:
-    x = _shifted_and_scaled(x, None, model.scale_)
-    return {"transform": fn.clip(x, -1, 1) if getattr(model, "clip", False) else x}
+@transforms("MinMaxScaler")
+def _min_max_scaler(model: Any, table: Table) -> Table:
+    table = table.computed(table.real * fitted(model.scale_, "scaler.scale"))
+    shifted = table.real + fitted(model.min_, "scaler.min")
+    return table.computed(fn.clip(shifted, *map(float, model.feature_range)) if model.clip else shifted)
 
 
-@converts("MinMaxScaler")
-def _min_max_scaler(model: Any, x: Tensor) -> Methods:
-    x = x * fitted(model.scale_, "scaler.scale") + fitted(model.min_, "scaler.min")
-    return {"transform": fn.clip(x, *map(float, model.feature_range)) if model.clip else x}
+@transforms("Normalizer")
+def _normalizer(model: Any, table: Table) -> Table:
+    x, kind = predictions.finite(table.real, model), floating(table.kind)
+    if model.norm == "l2":
+        squares = fn.square(x)  # NumPy keeps the products of float16 in float32
+        squares = fn.where(has(kind, Kind.FLOAT16), squares, rounded(squares, kind))
+        norms = fn.sqrt(rounded(squares.sum(1), kind))
+    else:
+        norms = fn.abs(x).sum(1) if model.norm == "l1" else fn.abs(x).max(1)
+    norms = rounded(norms, kind)[:, None]
+    negligible = norms == 0
+    for dtype in () if table.sparse else (np.float16, np.float32, np.float64):
+        negligible = fn.where(kind == kind_of(dtype), norms < 10 * float(np.finfo(dtype).eps), negligible)
+    return table.computed(x / fn.where(negligible, 1, norms))
 
 
-@converts("Normalizer")
-def _normalizer(model: Any, x: Tensor) -> Methods:
-    sizes = fn.abs(predictions.finite(x, model))
-    norms = {"l1": sizes.sum(1), "l2": fn.sqrt(fn.square(sizes).sum(1)), "max": sizes.max(1)}[model.norm][:, None]
-    return {"transform": x / fn.where(norms < 10 * float(np.finfo(np.float64).eps), 1, norms)}
+@transforms("Binarizer")
+def _binarizer(model: Any, table: Table) -> Table:
+    above = predictions.finite(table.real, model) > table.number(model.threshold)
+    return table.holding(above.astype("float64"), table.kind)
 
 
-@converts("Binarizer")
-def _binarizer(model: Any, x: Tensor) -> Methods:
-    return {"transform": (predictions.finite(x, model) > float(model.threshold)).astype("float64")}
-
-
-@converts("FunctionTransformer")
-def _function_transformer(model: Any, x: Tensor) -> Methods:
+@transforms("FunctionTransformer")
+def _function_transformer(model: Any, table: Table) -> Table:
     if model.func is not None and (model.func not in _FUNCTIONS or model.kw_args):
         known = ", ".join(f"np.{function.__name__}" for function in _FUNCTIONS)
         raise UnsupportedError(f"a FunctionTransformer can be imported only with one of {known}, not {model.func!r}")
-    return {"transform": _FUNCTIONS[model.func](x) if model.func else x}
+    if model.validate:
+        table = table.holding(table.values, table.kind)
+    if model.func is None:
+        return table
+    values = _FUNCTIONS[model.func](table.real)
+    if model.func is np.abs:
+        return replace(table, values=values)
+    # NumPy gives an integer the narrowest float that holds it.
+    return table.mapped(values, lambda kind: kind | int(Kind.FLOAT16))
 
 
-@converts("VarianceThreshold SelectKBest SelectPercentile SelectFromModel RFE RFECV SequentialFeatureSelector")
-def _selector(model: Any, x: Tensor) -> Methods:
-    return {"transform": columns(x, model.get_support(indices=True))}
+@transforms("VarianceThreshold SelectKBest SelectPercentile SelectFromModel RFE RFECV SequentialFeatureSelector")
+def _selector(model: Any, table: Table) -> Table:
+    return table.merged(model).select(model.get_support(indices=True))
 
 
-@converts("PolynomialFeatures")
-def _polynomial(model: Any, x: Tensor) -> Methods:
+@transforms("PolynomialFeatures")
+def _polynomial(model: Any, table: Table) -> Table:
     count, degree = model.n_features_in_, max(model.powers_.sum(1).max(), 1)
     factors = np.full((degree, len(model.powers_)), count)  # the column after the features is all ones
     for term, powers in enumerate(model.powers_):
-        factors[: powers.sum(), term] = np.repeat(np.arange(count), powers)[::-1]
-    padded = fn.pad(predictions.finite(x, model), ((0, 0), (0, 1)), constant_values=1)
-    result = columns(padded, factors[0])
+        factors[: powers.sum(), term] = np.repeat(np.arange(count), powers)[:: 1 if table.sparse else -1]
+    padded = fn.pad(predictions.finite(table.real, model), ((0, 0), (0, 1)), constant_values=1)
+    result = table.computed(columns(padded, factors[0]))
     for factor in factors[1:]:
-        result = result * columns(padded, factor)
-    return {"transform": result}
-
-
-def _as_numbers(values: Any, model: Any) -> Array:
-    """What a model compares with, or fills in; missing values are NaN."""
-    items = [np.nan if item is None or type(item).__name__ == "NAType" else item for item in values]
-    if texts := [item for item in items if not isinstance(item, numbers.Real | np.bool_)]:
-        raise UnsupportedError(
-            f"this {type(model).__name__} was fitted on {texts[0]!r}, but a graph takes only numbers: encode it first"
-        )
-    return np.array(items, np.float64)
-
-
-def _matches(x: Tensor, values: Array) -> Tensor:
-    """Whether each column equals its value, with NaN equal to NaN."""
-    expected = fitted(values, "categories")
-    return (x == expected) | (fn.isnan(x) & fn.isnan(expected))
-
-
-@converts("MissingIndicator")
-def _missing_indicator(model: Any, x: Tensor) -> Methods:
-    missing = _matches(x, _as_numbers([model.missing_values], model))
-    if model.error_on_new and model.features == "missing-only":
-        expected = fitted(np.isin(np.arange(model.n_features_in_), model.features_), "may_be_missing", bool)
-        message = "a feature has missing values, but had none when its MissingIndicator was fitted"
-        missing = predictions.guard(missing, fn.all(expected | ~missing), message)
-    return {"transform": columns(missing.astype("float64"), model.features_)}
-
-
-@converts("SimpleImputer")
-def _simple_imputer(model: Any, x: Tensor) -> Methods:
-    fills, marker = _as_numbers(model.statistics_, model), _as_numbers([model.missing_values], model)
-    filled = fn.where(_matches(x, marker), fitted(fills, "imputer.fills"), x)
-    # A column that had no values at all is dropped, unless the imputer was told to keep it.
-    kept = columns(filled, np.flatnonzero(~np.isnan(fills) | model.keep_empty_features))
-    if model.add_indicator and len(model.indicator_.features_):
-        kept = fn.concatenate([kept, convert(model.indicator_, x)["transform"]], 1)
-    return {"transform": kept}
-
-
-def _categories(model: Any, x: Tensor) -> list[tuple[Array, Tensor, Tensor]]:
-    """For each column: its categories, which of them each row has, and whether it has any."""
-    if model.min_frequency is not None or model.max_categories is not None:
-        raise UnsupportedError(f"a {type(model).__name__} that groups infrequent categories cannot be imported")
-    found = []
-    for column, listed in enumerate(model.categories_):
-        categories = _as_numbers(listed, model)
-        matches = _matches(x[:, column : column + 1], categories)
-        if model.handle_unknown == "error":
-            name = getattr(model, "feature_names_in_", range(model.n_features_in_))[column]
-            message = f"column {name!r} of a {type(model).__name__} has an unknown category"
-            matches = predictions.guard(matches, fn.all(matches.any(1)), message)
-        found.append((categories, matches, matches.any(1)))
-    return found
-
-
-@converts("OneHotEncoder")
-def _one_hot_encoder(model: Any, x: Tensor) -> Methods:
-    parts = []
-    for column, (categories, matches, _) in enumerate(_categories(model, x)):
-        dropped = None if model.drop_idx_ is None else model.drop_idx_[column]
-        kept = np.array([index for index in range(len(categories)) if index != dropped], np.int64)
-        parts.append(columns(matches.astype("float64"), kept))
-    return {"transform": fn.concatenate(parts, 1)}
-
-
-@converts("OrdinalEncoder")
-def _ordinal_encoder(model: Any, x: Tensor) -> Methods:
-    parts, unknown = [], np.nan if model.unknown_value is None else float(model.unknown_value)
-    for categories, matches, known in _categories(model, x):
-        codes = np.where(np.isnan(categories), model.encoded_missing_value, np.arange(len(categories)))
-        parts.append(fn.where(known, fn.where(matches, fitted(codes, "codes"), 0).sum(1), unknown))
-    return {"transform": fn.stack(parts, 1)}
+        result = table.computed(result.real * columns(padded, factor))
+    return result
