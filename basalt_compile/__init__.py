@@ -145,7 +145,7 @@ from basalt_compile.frontend.tensor import Tensor
 if TYPE_CHECKING:
     from basalt_compile import distributed, metrics, ml, onnx_backend, sql
     from basalt_compile.frontend.exporting import export
-    from basalt_compile.importers import from_onnx, from_torch
+    from basalt_compile.importers import copy_to_torch, from_onnx, from_torch
     from basalt_compile.ml.importing import from_sklearn
     from basalt_compile.saving import load, save
     from basalt_compile.training import fit
@@ -157,6 +157,7 @@ _LAZY_MODULES = ("distributed", "metrics", "ml", "onnx_backend", "sql")
 _LAZY_FUNCTIONS = {
     "export": "frontend.exporting",
     "fit": "training",
+    "copy_to_torch": "importers",
     "from_onnx": "importers",
     "from_torch": "importers",
     "from_sklearn": "ml.importing",
@@ -227,6 +228,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv_transpose2d",
+    "copy_to_torch",
     "cos",
     "cosh",
     "cross_entropy",

@@ -51,12 +51,12 @@ def _torch_model(workload):
     return model, example
 
 
-def pytorch(workload, threads, compiled=False):
+def pytorch(workload, threads, backend=None):
     import torch
 
     torch.set_num_threads(threads)
     model, _ = _torch_model(workload)
-    forward = torch.compile(model) if compiled else model
+    forward = torch.compile(model, backend=backend) if backend else model
     if not workload.loss:
         return torch.inference_mode()(lambda *arrays: forward(*map(torch.from_numpy, arrays)).numpy())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
@@ -154,7 +154,8 @@ def prepare(framework, workload, threads, folder):
         "Basalt": basalt,
         "Basalt, named sizes": functools.partial(basalt, named=True),
         "PyTorch": pytorch,
-        "torch.compile": functools.partial(pytorch, compiled=True),
+        "torch.compile": functools.partial(pytorch, backend="inductor"),
+        "torch.compile with Basalt": functools.partial(pytorch, backend="basalt"),
         "JAX": jax_jit,
         "ONNX Runtime": functools.partial(onnx_runtime, folder=folder),
         "OpenVINO": functools.partial(openvino, folder=folder),

@@ -16,7 +16,7 @@ from benchmarks import frameworks, tables
 from benchmarks.workloads import WORKLOADS
 
 REPEATS = 5  # of Basalt and JAX, which are near enough for one run's noise to decide
-PACKAGES = {"Basalt": "basalt_compile", "JAX": "jax", "PyTorch": "torch._dynamo", "torch.compile": "torch"}
+PACKAGES = {"Basalt": "basalt_compile", "JAX": "jax", "PyTorch": "torch._dynamo"}
 
 
 def megabytes(field):
@@ -24,7 +24,7 @@ def megabytes(field):
 
 
 def train(framework, name):
-    importlib.import_module(PACKAGES[framework])
+    importlib.import_module(PACKAGES.get(framework, "torch"))
     batches, imported, resident = WORKLOADS[name].batches(), time.time(), megabytes("VmRSS")
     step = frameworks.prepare(framework, WORKLOADS[name], 2, None)
     step(*batches[0])

@@ -15,7 +15,8 @@ from basalt_compile.graph import validation, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.native.context import common_context
-from basalt_compile.ops import effects, leaves, random, views
+from basalt_compile.native.variable import write_all
+from basalt_compile.ops import effects, leaves, random, resetting, views
 
 
 def _listed(tensors: Any, what: str) -> list[Tensor]:
@@ -76,6 +77,10 @@ class Graph:
             for node in walk.ordered(self._output_nodes)
             if node.op is leaves.PARAMETER
         ]
+
+    def reset_state(self) -> None:
+        """Put the buffers that an imported model writes in inference back to their values at its import."""
+        write_all({state.attrs["variable"]: start for state, start in resetting.starts_in(self._output_nodes).items()})
 
     @functools.cached_property
     def _named_variables(self) -> dict[str, StoredTensor]:

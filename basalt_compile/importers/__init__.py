@@ -10,7 +10,7 @@ import numpy as np
 from basalt_compile.errors import import_extra
 from basalt_compile.frontend.graph import Graph
 
-__all__ = ["from_onnx", "from_torch"]
+__all__ = ["copy_to_torch", "from_onnx", "from_torch"]
 
 
 def _chosen(trainable: Any) -> bool | Sequence[str]:
@@ -36,15 +36,23 @@ def from_onnx(
 
 
 def from_torch(
-    module: Any, example_inputs: Any, *, dynamic_shapes: Any = None, trainable: bool | Sequence[str] = False
+    module: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None, trainable: bool | Sequence[str] = False
 ) -> Graph:
-    """The graph of a PyTorch module in evaluation mode, traced on example inputs by PyTorch's ONNX exporter.
+    """The graph of a PyTorch module, traced on example inputs; or of an `ExportedProgram`, or the path of a saved one.
 
-    `dynamic_shapes` is that of `torch.onnx.export`, such as `({0: "batch"},)`. `trainable` turns the parameters that
-    require a gradient, or those that it names, into Basalt's. The module is left as it was.
+    `dynamic_shapes` names the axes that may change, as in `({0: "batch"},)`. `trainable` turns the parameters that
+    require a gradient, or those that it names, into Basalt's. Buffers that `forward` writes become state, and the parts
+    that are not in `eval()` follow `compile(training=...)`. The module is left as it was.
     """
-    for needed in ("torch", "onnx", "onnxscript"):
-        import_extra(needed, "torch")
-    from basalt_compile.importers import pytorch
+    import_extra("torch", "torch")
+    from basalt_compile.importers.torch import model
 
-    return pytorch.convert(module, example_inputs, dynamic_shapes, _chosen(trainable))
+    return model.convert(module, example_inputs, dynamic_shapes, _chosen(trainable))
+
+
+def copy_to_torch(graph: Graph, module: Any) -> None:
+    """Copy the parameters and states of a graph from `from_torch` into a PyTorch module: all by name, or none."""
+    import_extra("torch", "torch")
+    from basalt_compile.importers.torch import weights
+
+    weights.copy_back(graph, module)

@@ -7,7 +7,7 @@ import basalt_compile as bc
 from tests.support import ROOT, needs_module, run_python
 
 torch = needs_module("torch")
-needs_module("onnxscript")
+needs_module("onnx")
 nn = torch.nn
 
 pytestmark = pytest.mark.filterwarnings("ignore")

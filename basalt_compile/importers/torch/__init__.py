@@ -1,0 +1,1 @@
+"""PyTorch models as graphs, from the ATen operators that `torch.export` and `torch.compile` record."""

@@ -1,0 +1,144 @@
+"""What PyTorch's tensors hold as a program runs. They share storage and change in place, and nodes do neither."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from basalt_compile.graph import shapes, walk
+from basalt_compile.graph.node import Node
+from basalt_compile.graph.sizes import Size
+from basalt_compile.importers.torch.symbols import array_of
+from basalt_compile.ops import assembly, effects, indexing, leaves, views
+from basalt_compile.ops.custom_gradients import with_gradient
+from basalt_compile.ops.elementwise import cast
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands for a value that cannot be imported. It is an error only if a result needs it."""
+
+    problems: tuple[str, ...]
+
+
+Value: TypeAlias = Node | Missing
+View: TypeAlias = Callable[[Node], Node]
+
+
+@dataclass
+class Storage:
+    """Memory, as the present value of the tensor for which it was allocated."""
+
+    value: Value
+    owner: torch.Tensor
+
+
+@dataclass
+class _Place:
+    tensor: torch.Tensor  # kept, so that its id is not reused
+    storage: Storage
+    view: View = lambda node: node
+    seen: tuple[Node, Node] | None = None  # a value of the storage, and the view of it
+
+
+def with_slice(base: Node, part: Node, axis: int, start: Size, length: Size, step: int) -> Node:
+    """`base` with a slice replaced."""
+    if step != 1:
+        return indexing.scatter(base, leaves.iota(length) * step + start, part, axis, "set")
+    end = start + length
+    pieces = [views.slice_axis(base, axis, 0, start), part, views.slice_axis(base, axis, end, base.shape[axis] - end)]
+    return assembly.concatenate([piece for piece in pieces if piece.shape[axis] != 0] or [base], axis)
+
+
+def _written(base: Node, view: View, value: Node) -> Node:
+    """`base` with `value` in the elements that a view of it shows."""
+    root = leaves.placeholder("storage", base.shape, base.dtype)
+    step, new = view(root), value
+    while step is not root:
+        whole = step.inputs[0]
+        if step.op is views.RESHAPE:
+            new = views.reshape(new, whole.shape)
+        elif step.op is views.ASSUME:
+            new = views.assume_shape(new, whole.shape, step.attrs["reason"])
+        elif step.op is views.TRANSPOSE:
+            new = views.transpose(new, shapes.inverse(step.attrs["axes"]))
+        elif step.op is views.SLICE:
+            new = with_slice(walk.substitute([whole], {root: base})[0], new, **step.attrs)
+        elif step.op is not effects.STOP_GRADIENT:
+            places = view(views.reshape(leaves.iota(base.count), base.shape))
+            flat = indexing.scatter(views.reshape(base, (base.count,)), places, value, 0, "set")
+            return views.reshape(flat, base.shape)
+        step = whole
+    return new
+
+
+def _is_detached(view: View, base: Node) -> bool:
+    root = leaves.placeholder("storage", base.shape, base.dtype)
+    return any(node.op is effects.STOP_GRADIENT for node in walk.ordered([view(root)]))
+
+
+class Memory:
+    """The value of each fake tensor: a view of a storage."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, _Place] = {}
+
+    def _place(self, tensor: torch.Tensor) -> _Place:
+        if id(tensor) not in self._places:  # a literal, which torch.tensor makes outside the dispatcher
+            with torch.utils._python_dispatch._disable_current_modes():
+                array = array_of(tensor)
+            self.allocate(tensor, leaves.constant(array, array.dtype))
+        return self._places[id(tensor)]
+
+    def allocate(self, tensor: torch.Tensor, value: Value) -> None:
+        """Give a tensor storage of its own."""
+        self._places[id(tensor)] = _Place(tensor, Storage(value, tensor))
+
+    def share(self, tensor: torch.Tensor, source: torch.Tensor, view: View, *, of_storage: bool = False) -> None:
+        """Make a tensor a view of another, or of the whole of that one's storage."""
+        place = self._place(source)
+        inner = place.view
+
+        def whole(node: Node) -> Node:
+            if not of_storage:
+                return view(inner(node))
+            return view(effects.stop_gradient(node) if _is_detached(inner, node) else node)
+
+        self._places[id(tensor)] = _Place(tensor, place.storage, whole)
+
+    def storage(self, tensor: torch.Tensor) -> Storage:
+        """The storage of which a tensor is a view."""
+        return self._place(tensor).storage
+
+    def is_detached(self, tensor: torch.Tensor) -> bool:
+        """Whether a view passes no gradient to its storage."""
+        place = self._place(tensor)
+        return isinstance(place.storage.value, Node) and _is_detached(place.view, place.storage.value)
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        """A tensor's present value."""
+        place = self._place(tensor)
+        if isinstance(base := place.storage.value, Missing):
+            return base
+        if place.seen is None or place.seen[0] is not base:
+            place.seen = base, place.view(base)
+        return place.seen[1]
+
+    def write(self, tensor: torch.Tensor, value: Value) -> None:
+        """Change a tensor, and so all that share its storage."""
+        place, old = self._place(tensor), self.read(tensor)
+        if isinstance(value, Missing) or isinstance(old, Missing):
+            place.storage.value = value if isinstance(value, Missing) else old
+            return
+        if old.count == 0:
+            return
+        base = place.storage.value
+        assert isinstance(base, Node)
+        new = _written(base, place.view, views.assume_shape(cast(value, old.dtype), old.shape, "a write in place"))
+        if base.dtype.kind == "f" and (not torch.is_grad_enabled() or self.is_detached(tensor)):
+            # Autograd does not see such a write, so the gradient flows as if the old value were still there.
+            new = with_gradient(effects.stop_gradient(new), base, lambda g: g)
+        place.storage.value = new

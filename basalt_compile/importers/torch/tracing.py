@@ -1,0 +1,212 @@
+"""`torch.export`, with what it would silently lose either kept or refused."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
+from torch.export import ExportedProgram
+from torch.fx.experimental import _config as shape_settings
+from torch.nn.modules._functions import BackwardHookFunction
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from basalt_compile.errors import UnsupportedError
+from basalt_compile.importers.torch import markers, probes, snapshots
+from basalt_compile.importers.torch.examples import Example
+from basalt_compile.importers.torch.interpreter import LIBRARIES
+from basalt_compile.importers.torch.translation import first_line
+
+_RECURRENT = {getattr(torch, kind): kind for kind in markers.RECURRENT}
+_EXPORTING = threading.RLock()  # PyTorch's tracing changes settings of the whole process
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A program, and what is known of it besides."""
+
+    program: ExportedProgram
+    names: Sequence[Mapping[int, str]] = ()  # of each input's axes
+    hooked: bool = False  # a hook may change a gradient
+    # Given axes as (input, axis), whether the program is still the model when their size is 1.
+    holds_at_one: Callable[[set[tuple[int, int]]], bool] = lambda axes: False
+
+
+class _Watching(TorchFunctionMode):
+    """Steps in where `torch.export` would drop a call, fix a size, or give up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hooked = False
+        self._draws: dict[int, torch.Tensor] = {}
+        self._false: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if function == torch.Tensor.data.__set__:
+            if args[0].shape != args[1].shape or args[0].dtype != args[1].dtype:
+                raise UnsupportedError("an assignment to .data changes a tensor's shape or dtype")
+            return args[0].detach().copy_(args[1].detach())
+        if function is torch.Tensor.register_hook:
+            self.hooked = True
+        if function in _RECURRENT and isinstance(args[3], bool):  # otherwise the sequence is packed
+            return markers.whole_recurrent(_RECURRENT[function], *args)
+        # A layer that is skipped `if torch.rand([]) < p` is never skipped when p is 0.
+        if function is torch.Tensor.__bool__ and id(args[0]) in self._false:
+            return False
+        result = function(*args, **(kwargs or {}))
+        if function is torch.rand:
+            self._draws[id(result)] = result
+        elif function in (torch.Tensor.lt, torch.Tensor.__lt__) and id(args[0]) in self._draws:
+            self._false |= {id(result): result} if isinstance(args[1], int | float) and args[1] <= 0 else {}
+        return result
+
+
+class _Context(FunctionCtx):
+    """The `ctx` of a `torch.autograd.Function` whose two halves are traced one after the other."""
+
+    to_save: Any = ()
+    dirty_tensors: Any = ()
+    non_differentiable: Any = ()
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.needs_input_grad = tuple(map(markers.is_float, args))
+
+    @property
+    def saved_tensors(self) -> Any:
+        return self.to_save
+
+
+def _apply_with_backward(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.export` records only the `forward` of a `torch.autograd.Function`; this adds its `backward`."""
+    if function is CheckpointFunction:
+        return args[0](*args[2:])
+    context = _Context(args)
+    with torch.no_grad():
+        if _is_setup_context_defined(function.setup_context):
+            function.setup_context(context, args, returned := function.forward(*args, **kwargs))
+        else:
+            returned = function.forward(context, *args, **kwargs)
+    outputs = list(returned) if isinstance(returned, tuple) else [returned]
+    excluded = [index for index, y in enumerate(outputs) if any(y is other for other in context.non_differentiable)]
+    try:
+        results = markers.with_backward(outputs, args, lambda *given: function.backward(context, *given), excluded)
+    except Exception as error:  # anything may go wrong in a backward that inference never needed
+        reason = f"the backward of {function.__name__} cannot be imported: {first_line(error)}"
+        sources = list(filter(markers.is_float, args))
+        results = [markers.no_gradient(y, sources, reason) if markers.is_float(y) else y for y in outputs]
+    for index, y in enumerate(outputs):
+        if any(y is dirty for dirty in context.dirty_tensors):
+            results[index] = y.copy_(results[index])
+    return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+@contextlib.contextmanager
+def _keeping_backward() -> Iterator[None]:
+    """The base class is patched, since `reverse = Reverse.apply` may have bound the method long ago."""
+    thread, base = threading.get_ident(), _SingleLevelFunction
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = threading.get_ident() == thread and function is not BackwardHookFunction
+        if ours and not function.__module__.startswith(("torch._higher_order_ops", "torch._functorch")):
+            return _apply_with_backward(function, *args, **kwargs)
+        return super(base, function).apply(*args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def _generators() -> Any:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _failure(module: torch.nn.Module, error: Exception) -> UnsupportedError:
+    lines = [line.strip() for line in str(error).splitlines()]
+    cause = next((line[2:] for line in lines if line.startswith("- ") and "Constraints" in lines[0]), first_line(error))
+    cause = cause.partition(" If you're using mark_dynamic")[0]
+    if "data-dependent" in cause:
+        cause = "a branch or a size depends on data"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(LIBRARIES)]
+    place = f" at {frames[-1].filename}:{frames[-1].lineno} `{frames[-1].line}`" if frames else ""
+    return UnsupportedError(f"PyTorch could not export {type(module).__name__}{place}: {cause}")
+
+
+def _exported(module: torch.nn.Module, example: Example) -> tuple[ExportedProgram, list[str], bool]:
+    """The program; the plain attributes that `forward` set; and whether it hooked a tensor's gradient."""
+    seen: list[Any] = []
+
+    def note(*_: Any) -> None:
+        seen.append((snapshots.plain_attributes(module), _generators()))
+
+    # Without this setting PyTorch assumes that no size is 1, and keeps no record of a branch on that.
+    any_size = shape_settings.patch(backed_size_oblivious=True)
+    with _EXPORTING, snapshots.preserved(module), warnings.catch_warnings(), any_size, _keeping_backward():
+        warnings.filterwarnings("ignore", "The tensor attribute")
+        module.register_forward_pre_hook(note)
+        module.register_forward_hook(note)
+        # PyTorch fails on `self.last = x` if x is an input, but not if it is a view of one.
+        viewing = register_module_buffer_registration_hook(
+            lambda part, name, value: value.view_as(value) if isinstance(value, FakeTensor) else value
+        )
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), viewing, _Watching() as watching:
+                program = torch.export.export(
+                    module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes(module), strict=False
+                )
+        except Exception as error:
+            raise _failure(module, error) from error
+    if seen and seen[0][1] != seen[-1][1]:
+        raise UnsupportedError(
+            f"{type(module).__name__} draws from Python's or NumPy's random generator, so every call would repeat "
+            "one draw: use torch.rand, or turn that part off"
+        )
+    return program, snapshots.changed(seen[0][0], seen[-1][0]) if seen else [], watching.hooked
+
+
+@contextlib.contextmanager
+def _in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
+    """`eval()` is not called, since some layers change their weights in it."""
+    active = [] if training else [part for part in module.modules() if part.training]
+    for part in active:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in active:
+            part.training = True
+
+
+def trace(module: torch.nn.Module, example: Example, training: bool) -> Trace:
+    """Export a module in inference, or else with each of its parts in the mode that it has."""
+    with _in_mode(module, training):
+        program, assigned, hooked = _exported(module, example)
+        if assigned and probes.remembers(module, example):
+            raise UnsupportedError(
+                f"{type(module).__name__} keeps {', '.join(assigned)} from one call to the next, which PyTorch does "
+                "not trace: make it a tensor, with register_buffer"
+            )
+    hooked |= any(part._backward_hooks or part._backward_pre_hooks for part in module.modules())
+    hooked |= any(weight._backward_hooks for weight in module.parameters())
+
+    def holds_at_one(axes: set[tuple[int, int]]) -> bool:
+        with _in_mode(module, training):
+            small = example.resized(lambda index, axis, size: 1 if (index, axis) in axes else size)
+            return probes.agree(module, program, small)
+
+    return Trace(program, example.names, hooked, holds_at_one)
