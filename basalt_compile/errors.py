@@ -69,7 +69,7 @@ class ClosedError(BasaltError):
 
 
 class GraphError(BasaltError):
-    """A graph cannot be built or run as it stands, or its loss is not finite."""
+    """A graph cannot be built or run as it stands, or a training step would not be finite."""
 
     code = ErrorCode.GRAPH_ERROR
 

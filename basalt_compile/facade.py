@@ -133,6 +133,23 @@ def _in_context(make: Callable[..., Made]) -> Callable[..., Made]:
     return method
 
 
+def _sgd(
+    params: Iterable[StoredTensor],
+    lr: float,
+    momentum: float = 0,
+    weight_decay: float = 0,
+    *,
+    max_grad_norm: float | None = None,
+) -> optim.SGD:
+    """Stochastic gradient descent, with momentum. Weight decay is added to the gradient."""
+    return optim.SGD(params, lr, momentum, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
+
+
+def _cosine_annealing_lr(optimizer: optim.Optimizer, t_max: float, eta_min: float = 0) -> optim.CosineAnnealingLR:
+    """Half a cosine from the base rate down to `eta_min` over `t_max` steps, and `eta_min` from then on."""
+    return optim.CosineAnnealingLR(optimizer, t_max=t_max, eta_min=eta_min)
+
+
 class Basalt:
     """Owns native memory, a thread pool and a stream of seeds. Inside its `with` block it is the current context."""
 
@@ -238,9 +255,9 @@ class Basalt:
     smooth_l1_loss = _in_context(nn.SmoothL1Loss)
     bce_with_logits_loss = _in_context(nn.BCEWithLogitsLoss)
 
-    sgd = _in_context(optim.SGD)
+    sgd = _in_context(_sgd)
     adamw = _in_context(optim.AdamW)
-    cosine_annealing_lr = _in_context(optim.CosineAnnealingLR)
+    cosine_annealing_lr = _in_context(_cosine_annealing_lr)
     step_lr = _in_context(optim.StepLR)
 
     def activation(self, kind: Activation | str) -> nn.Module:

@@ -47,7 +47,8 @@ class Ranks:
     can never finish, so it ends the job. This catches `sys.exit`, and a rank that has fewer batches than the others.
     """
 
-    def __init__(self, comm: Any = None) -> None:
+    def __init__(self, comm: Any = None, sums_per_step: int = 1) -> None:
+        self._sums_per_step = sums_per_step
         self._mpi = import_extra("mpi4py.MPI", "mpi")
         if comm is not None and not isinstance(comm, self._mpi.Intracomm):
             raise ParameterError(f"comm must be a communicator from mpi4py, not {type(comm).__name__}")
@@ -63,8 +64,9 @@ class Ranks:
         request = self.comm.Iallreduce(self._mpi.IN_PLACE, values)
         self._mpi.Request.Waitany([request, self._farewell])
         if not self._farewell and self._previous_sums < self._sums:  # a request is false once it is complete
+            steps = self._previous_sums[0] // self._sums_per_step
             print(
-                f"basalt: rank {self._previous} has exited after {self._previous_sums[0]} steps, but rank "
+                f"basalt: rank {self._previous} has exited after {steps} steps, but rank "
                 f"{self.comm.rank} has more. Every rank must take the same number of steps; ending the job.",
                 file=sys.stderr,
             )

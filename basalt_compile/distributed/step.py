@@ -1,7 +1,9 @@
 """A training step cut in two, with one sum over the ranks between the gradients and the update.
 
 What is summed is one vector: each gradient and each next running statistic, then the loss, all times the rank's
-number of rows; then that number; then 1 if the rank failed. Dividing by the total rows gives the whole batch's means.
+number of rows; then rank 0's learning rate; then the rows; then 1 if the rank failed. Dividing by the total rows gives
+the whole batch's means.
+A loss that divides by a count, as of the labels that are not ignored, needs an earlier sum, of those counts.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile import program
+from basalt_compile.distributed.means import Summary
 from basalt_compile.distributed.ranks import Ranks
 from basalt_compile.errors import GraphError, ParameterError
 from basalt_compile.frontend import feeds, finite
@@ -23,15 +26,15 @@ from basalt_compile.frontend.step import Optimizing, check_optimizer
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.dtypes import Array
-from basalt_compile.graph.node import Family, Node
+from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.native.variable import read_all, write_all
-from basalt_compile.ops import assembly, effects, leaves, reductions, slicing, views
+from basalt_compile.ops import assembly, effects, leaves, slicing, views
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.passes.computation import Computation
 from basalt_compile.passes.effects import choose_mode
 
-ROWS, FAILED = -2, -1  # places in the vector
+RATE, ROWS, FAILED = -3, -2, -1  # places in the vector
 
 
 def _rows(inputs: Sequence[Node]) -> Size:
@@ -40,16 +43,6 @@ def _rows(inputs: Sequence[Node]) -> Size:
     if not leading:
         raise ParameterError("data_parallel needs an input whose first axis is the rows of the batch")
     return next((size for size in leading if not isinstance(size, int)), leading[0])
-
-
-def _refuse_a_sum(loss: Node, rows: Size) -> None:
-    """Averaging the ranks' sums would quietly shrink the gradient. Only a plain sum can be told from the graph."""
-    while loss.op.family in (Family.VIEW, Family.EFFECT):
-        loss = loss.inputs[0]
-    if loss.op is reductions.SUM and not isinstance(rows, int) and rows in loss.inputs[0].shape:
-        divides = any(node.op is leaves.SIZE for node in walk.ordered([loss]))
-        if not divides:
-            raise ParameterError("data_parallel needs a loss that is a mean over the rows, but this one is their sum")
 
 
 def _without_statistics(inputs: tuple[Node, ...], loss: Node) -> tuple[Node, dict[Node, Node]]:
@@ -75,14 +68,22 @@ class DataParallel:
         self.graph, self.optimizer, self.training = graph, optimizer, True
         self._inputs = inputs = graph._input_nodes
         loss, statistics = _without_statistics(inputs, choose_mode(graph._output_nodes, True)[0])
-        _refuse_a_sum(loss, _rows(inputs))
+        summary, self._counts = Summary(loss, _rows(inputs)), None
+        if summary.counts:
+            counts = [*summary.counts, leaves.scalar(_rows(inputs), dtypes.FLOAT64)]
+            own = assembly.concatenate([views.reshape(cast(count, dtypes.FLOAT64), (1,)) for count in counts], 0)
+            # Only the gradients' program may move dropout's keys, so that both see the same masks.
+            (own,) = walk.rewrite([own], lambda node: node.inputs[0] if node.op is effects.WITH_UPDATE else node)
+            self._counts = _build(Computation(inputs, (own,)))
+            totals = leaves.placeholder("counts of all ranks", own.shape, own.dtype)
+            inputs, loss = (*inputs, totals), summary.with_totals(totals)
         gradients = program.trainable_gradients(loss, [parameter._node for parameter in optimizer.parameters])
         means = [*gradients.values(), *statistics.values(), loss]
         dtype = dtypes.computing(dtypes.promote(*(mean.dtype for mean in means)))
 
-        rows = views.reshape(leaves.scalar(_rows(inputs), dtype), (1,))
+        rows = views.reshape(leaves.scalar(_rows(self._inputs), dtype), (1,))
         pieces = [views.reshape(cast(mean, dtype), (-1,)) * rows for mean in means]
-        vector = assembly.concatenate([*pieces, rows, leaves.constant([0], dtype)], 0)
+        vector = assembly.concatenate([*pieces, leaves.constant([0], dtype), rows, leaves.constant([0], dtype)], 0)
         self._gradients = _build(Computation(inputs, (vector,)))
         self._counters = [node.attrs["variable"] for node, _ in self._gradients.computation.updates]
         self._extent = functools.lru_cache(MAX_REMEMBERED_SHAPES)(self._new_extent)
@@ -101,7 +102,7 @@ class DataParallel:
         self._update = _build(update)
         self._update_extent = self._update.extent({})
 
-        self._ranks = Ranks(comm)
+        self._ranks = Ranks(comm, 2 if self._counts else 1)
         self._start_alike([*program.variables_of(Computation(inputs, (loss,))), *program.variables_of(update)])
 
     def _start_alike(self, nodes: Sequence[Node]) -> None:
@@ -118,10 +119,10 @@ class DataParallel:
                 value[...] = np.random.SeedSequence([value.item(), comm.rank]).generate_state(1, np.uint64)[0]
         write_all(values)
 
-    def _new_extent(self, *shapes: tuple[int, ...]) -> program.Extent | None:
+    def _new_extent(self, half: program.Executable, *shapes: tuple[int, ...]) -> program.Extent | None:
         """None for a rank without rows, whose means are 0 / 0."""
         dims = feeds.read_dimensions(self._inputs, shapes)
-        return self._gradients.extent(dims) if walk.resized((_rows(self._inputs),), dims) != (0,) else None
+        return half.extent(dims) if walk.resized((_rows(self._inputs),), dims) != (0,) else None
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Array:
         """Take one step. If any rank fails in it, every rank raises an error, and nothing changes."""
@@ -134,16 +135,24 @@ class DataParallel:
             raise
 
     def _step(self, arrays: Sequence[Any], named: dict[str, Any]) -> Array:
-        failure, vector = None, None
-        try:
-            inputs = feeds.as_arrays(self._inputs, self.graph._in_order(arrays, named))
-            if extent := self._extent(*(array.shape for array in inputs)):
-                (vector,) = self._gradients.call(extent, inputs)
-        except Exception as error:  # the other ranks are waiting, so this one must still join the sum
-            failure = error
-        if vector is None:
-            vector = np.zeros(sizes.evaluate(self._sums.count, {}), self._sums.dtype)
-            vector[FAILED] = failure is not None
+        failure: Exception | None = None
+
+        def result(half: program.Executable, *totals: Array) -> Array:
+            nonlocal failure
+            try:
+                inputs = feeds.as_arrays(self._inputs, self.graph._in_order(arrays, named))
+                if not failure and (extent := self._extent(half, *(array.shape for array in inputs))):
+                    return half.call(extent, [*inputs, *totals])[0]
+            except Exception as error:  # the other ranks are waiting, so this one must still join the sum
+                failure = error
+            (output,) = half.computation.outputs
+            return np.zeros(sizes.evaluate(output.count, {}), output.dtype)
+
+        totals = [result(self._counts)] if self._counts else []
+        for counts in totals:
+            self._ranks.sum(counts)
+        vector, rate = result(self._gradients, *totals), self.optimizer.lr
+        vector[FAILED], vector[RATE] = failure is not None, 0 if self._ranks.comm.rank else rate
         self._ranks.sum(vector)
         if vector[FAILED]:
             causes = self._ranks.comm.allgather(failure and f"{type(failure).__name__}: {failure}")
@@ -151,6 +160,8 @@ class DataParallel:
             raise failure or GraphError(f"rank {rank} failed, so nothing was updated: {causes[rank]}")
         if not vector[ROWS]:
             raise GraphError("no rank was given any rows, so nothing was updated")
+        if vector.dtype.type(rate) != vector[RATE]:
+            self.optimizer.lr = float(vector[RATE])
         return self._update.call(self._update_extent, [vector])[0]
 
 
@@ -160,7 +171,7 @@ def data_parallel(
     """Compile a training step for the ranks of an mpi4py communicator, by default the world. Each must call this.
 
     `loss` must be a mean over the rows, as Basalt's losses are by default; ranks count by their numbers of rows.
-    All ranks start from the weights of rank 0.
+    All ranks start from the weights of rank 0, and follow its learning rate.
     """
     if not isinstance(loss, Tensor):
         raise ParameterError(f"loss must be one tensor, not {type(loss).__name__}")

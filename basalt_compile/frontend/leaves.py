@@ -11,7 +11,7 @@ from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Op
 from basalt_compile.native import context
 from basalt_compile.native.variable import Variable
-from basalt_compile.ops import leaves
+from basalt_compile.ops import leaves, views
 
 
 def input(name: str, shape: Any, dtype: Any = "float32") -> Tensor:
@@ -62,7 +62,9 @@ def _pickled(tensor: Tensor) -> tuple[Any, ...]:
     """How `pickle` and `copy` rebuild a leaf, and so a module, in the current context."""
     if isinstance(tensor, StoredTensor):
         return _restored, (tensor._node.op is leaves.PARAMETER, tensor.numpy(), tensor.name, tensor._variable.frozen)
-    if (array := leaves.constant_value(tensor._node)) is None:
+    if (node := tensor._node).op is views.TRANSPOSE and leaves.is_variable(node.inputs[0]):  # a tied weight
+        return Tensor.transpose, (derived(node.inputs[0]), node.attrs["axes"])
+    if (array := leaves.constant_value(node)) is None:
         raise ParameterError(
             f"{tensor} is part of a graph, so it cannot be copied alone: copy a Graph, or .detach() it"
         )

@@ -24,6 +24,7 @@ class Optimizing(Protocol):
     """What `compile` needs of an optimizer."""
 
     parameters: list[StoredTensor]
+    lr: float
 
     def _step(self, gradients: Mapping[Node, Node]) -> tuple[dict[Node, Node], list[Check]]:
         """The next values of these parameters and of the optimizer's state, and the checks that keep them finite."""

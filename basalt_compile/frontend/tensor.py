@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import numbers
@@ -12,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import GraphError, ParameterError, ShapeError
+from basalt_compile.frontend.dimensions import Dimension
 from basalt_compile.frontend.eager import calls, evaluation, tracing, values
 from basalt_compile.frontend.eager.tracing import Trace
 from basalt_compile.frontend.eager.values import Value
+from basalt_compile.frontend.modes import current_switch
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
@@ -38,6 +41,13 @@ from basalt_compile.ops import (
 from basalt_compile.ops.elementwise import Elementwise, cast
 
 
+class Follows(enum.Enum):
+    """When a readable tensor sees its variables' present values, and not those that they had when it was made."""
+
+    ALWAYS = enum.auto()  # a variable, or a view of one
+    IN_MODULES = enum.auto()  # what a module holds, so that a call gives the same whether it is read or compiled
+
+
 class _Operands:
     """Turns the arrays among one call's arguments into tensors."""
 
@@ -49,7 +59,7 @@ class _Operands:
         if value is None or isinstance(value, Tensor):
             return value
         if isinstance(value, Symbolic):
-            return Tensor(leaves.scalar(value, dtypes.INT64))
+            return Tensor(leaves.scalar(sizes.plain(value), dtypes.INT64))
         if calls.holds_tensors(value):  # reading them would cut their gradients, and fix parameters at today's values
             return _stack(value)
         wide = any(tensor.dtype == dtypes.FLOAT64 for tensor in calls.tensors_in(self._arguments))
@@ -86,7 +96,10 @@ def _recorded(trace: Trace, tensors: Sequence[Tensor]) -> Tensor:
     if trace.unchanged is not None:
         return tensors[trace.unchanged]
     context = common_context([trace.context, *[tensor._context for tensor in tensors]])
-    return Tensor(None, context, trace.apply([tensor._now() for tensor in tensors], context))
+    result = Tensor(None, context, trace.apply([tensor._now() for tensor in tensors], context))
+    if trace.is_view and tensors:
+        result._follows = tensors[0]._follows
+    return result
 
 
 _CONVERTERS = {"Node": "node", "Node | None": "node", "Sequence[Node]": "nodes", "Operand": "operand"}
@@ -155,12 +168,13 @@ def _not_in_place(operator: Callable[..., Any]) -> Callable[..., Any]:
 class Tensor(calls.Argument):
     """A value in a graph, with a shape and a dtype. One that depends on no input can be read and differentiated."""
 
-    __slots__ = ("__weakref__", "_built", "_context", "_value")
+    __slots__ = ("__weakref__", "_built", "_context", "_follows", "_value")
     __array_ufunc__ = None  # an array on the left defers to the operators below
 
     def __init__(self, node: Node | None, context: Context | None = None, value: Value | None = None) -> None:
         self._built, self._context, self._value = node, context, value
         self._readable = value.spec if value else None
+        self._follows: Follows | None = None
 
     @property
     def _node(self) -> Node:
@@ -176,6 +190,8 @@ class Tensor(calls.Argument):
             twin = derived(self._built)
             self._context, self._value = common_context([self._context, twin._context]), twin._value
             assert self._value is not None
+        if self._follows and self._context and (self._follows is Follows.ALWAYS or current_switch.get()):
+            self._value = values.refreshed(self._value, self._context)
         return self._value
 
     def _array(self) -> Array:
@@ -184,7 +200,7 @@ class Tensor(calls.Argument):
     @property
     def shape(self) -> Shape:
         """The size of each axis: an int, or an expression over named dimensions. A plain name equals its string."""
-        return self._readable[0] if self._readable else self._node.shape
+        return self._readable[0] if self._readable else tuple(map(_shown, self._node.shape))
 
     @property
     def dtype(self) -> DType:
@@ -199,7 +215,7 @@ class Tensor(calls.Argument):
     @property
     def size(self) -> Size:
         """The number of elements."""
-        return sizes.product(self.shape)
+        return sizes.product(self._readable[0]) if self._readable else _shown(self._node.count)
 
     @property
     def name(self) -> str | None:
@@ -212,7 +228,7 @@ class Tensor(calls.Argument):
         return None
 
     def numpy(self) -> Array:
-        """A copy of the elements, given the values that the parameters had when this tensor was made."""
+        """A copy of the elements. But for a view of a parameter, they are those of when this tensor was made."""
         return self._array().copy()
 
     def item(self) -> Any:
@@ -255,6 +271,10 @@ class Tensor(calls.Argument):
 
     def transpose(self, *axes: Any) -> Tensor:
         """The tensor with its axes in the given order; by default, reversed."""
+        if self.ndim == len(axes) == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
+            raise ParameterError(
+                f"transpose{axes} exchanges the axes in PyTorch, but keeps their order in NumPy: use swapaxes{axes}"
+            )
         return _applied(views.transpose, (self, _one_or_many(axes) if axes else None), {})
 
     def flatten(self) -> Tensor:
@@ -275,7 +295,7 @@ class Tensor(calls.Argument):
 
     def __bool__(self) -> bool:
         if not self._readable:
-            raise GraphError("a tensor that depends on an input has no truth value: choose with where()")
+            raise GraphError("what depends on an input or a named size has no truth value: choose with where()")
         self._check_single("a truth value")
         return bool(self.item())
 
@@ -324,6 +344,10 @@ class Tensor(calls.Argument):
     mse, l1_loss = _methods(losses.mse, losses.l1_loss)
 
 
+def _shown(size: Size) -> Size:
+    return Dimension(size, Tensor) if isinstance(size, Symbolic) else size
+
+
 _equal, _stack = lift(arithmetic.equal), lift(assembly.stack)
 
 
@@ -335,7 +359,7 @@ class StoredTensor(Tensor):
     def __init__(self, node: Node) -> None:
         self._variable: Variable = node.attrs["variable"]
         super().__init__(node, self._variable.context)
-        self._readable = (node.shape, node.dtype)
+        self._readable, self._follows = (node.shape, node.dtype), Follows.ALWAYS
 
     def _now(self) -> Value:
         return values.snapshot(self._node)

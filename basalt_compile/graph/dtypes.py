@@ -71,7 +71,7 @@ def to_array(data: Any, dtype: Any = None, *, what: str = "the data") -> Array:
     """
     try:
         array = np.asarray(data)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise ParameterError(f"{what} is not an array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise ParameterError(f"{what} must hold real numbers of at most 64 bits, but its dtype is {array.dtype}")

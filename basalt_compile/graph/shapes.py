@@ -38,7 +38,7 @@ def as_integer(value: Any, what: str) -> int:
 def as_size(value: Any) -> Size:
     """An integer, a name or a symbolic size, as a size."""
     if isinstance(value, Symbolic):
-        return value
+        return sizes.plain(value)
     if isinstance(value, str) and value:
         return sizes.named(value)
     return as_integer(value, "a size that is not a dimension's name (such as 'batch')")
@@ -95,10 +95,13 @@ def unify(candidates: Iterable[Size]) -> Size | None:
 
 
 def broadcast(*shapes: Shape) -> Shape | None:
-    """NumPy's broadcast of shapes, or None. Only a literal 1 stretches: a name never does."""
+    """NumPy's broadcast of shapes, or None. A literal 1 stretches, and so does a slice of one; a name never does."""
     result = []
     for axis in range(-max(map(len, shapes)), 0):
-        size = unify([shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1] or [1])
+        given = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        if len(set(given)) > 1:
+            given = [size for size in given if not sizes.is_single(size)] or given
+        size = unify(given or [1])
         if size is None:
             return None
         result.append(size)

@@ -103,6 +103,15 @@ class Symbolic:
 Size: TypeAlias = int | Symbolic
 
 
+def plain(value: Any) -> Any:
+    """A value in which sizes compare as expressions, also within tuples, lists and slices. Those of users do not."""
+    if isinstance(value, Symbolic):
+        return value if type(value) is Symbolic else Symbolic(value.terms)
+    if isinstance(value, slice):
+        return slice(plain(value.start), plain(value.stop), plain(value.step))
+    return type(value)(map(plain, value)) if type(value) in (tuple, list) else value
+
+
 def _is_size(value: object) -> bool:
     return isinstance(value, Symbolic | numbers.Integral)
 
@@ -257,6 +266,16 @@ def estimate(size: Size) -> int:
 def smallest(size: Size) -> int:
     """A size when every named dimension is 1, but at least 1: for choices that must also suit a batch of one."""
     return max(with_names_at(size, 1), 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_single(size: Size) -> bool:
+    """Whether a size that is not a number is 1 once the names are large, as that of x[:1] is. It may also be 0."""
+    if isinstance(size, int):
+        return False
+    names = sorted(names_in(size))
+    trials = ({name: (index + 1) * large for index, name in enumerate(names)} for large in (2**40, 3**30, 5**20))
+    return all(evaluate(size, values) == 1 for values in trials)
 
 
 def reaches(size: Size, least: int) -> Size:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from basalt_compile.errors import ParameterError, ShapeError
@@ -9,7 +12,7 @@ from basalt_compile.frontend import functions
 from basalt_compile.frontend.leaves import constant
 from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.nn.dropout import Dropout
-from basalt_compile.nn.linear import Linear, check_batch_first, positive
+from basalt_compile.nn.linear import Linear, is_batch_first, positive
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry
 from basalt_compile.ops import attention, random
@@ -17,8 +20,42 @@ from basalt_compile.ops import attention, random
 _attention_weights = lift(attention.attention_weights)
 
 
+class _Alone(Tensor):
+    """The result of a call that PyTorch would answer with a pair. Its first rows must not pass for that pair."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        raise ParameterError(
+            "MultiheadAttention returned one tensor: for PyTorch's (output, weights), pass need_weights=True or False"
+        )
+
+    def __getitem__(self, key: Any) -> Tensor:
+        if isinstance(key, int):
+            iter(self)
+        return super().__getitem__(key)
+
+
+def _as_tensor(mask: Any) -> Tensor:
+    return mask if isinstance(mask, Tensor) else constant(mask)
+
+
+def _allowing(mask: Tensor) -> Any:
+    """One of PyTorch's masks, in which True hides a key, as one in which True attends."""
+    return ~mask if mask.dtype.kind == "b" else mask
+
+
+def _both(first: Tensor, second: Tensor) -> Any:
+    if first.dtype.kind == second.dtype.kind == "b":
+        return first & second
+    if {first.dtype.kind, second.dtype.kind} - {"b", "f"}:
+        raise ParameterError(f"MultiheadAttention: a mask is bool or floats, not {first.dtype} and {second.dtype}")
+    first, second = (functions.where(x, 0.0, -math.inf) if x.dtype.kind == "b" else x for x in (first, second))
+    return first + second
+
+
 class MultiheadAttention(Module):
-    """Attention with several heads, on [batch, seq, features]. `dropout` acts on the attention weights."""
+    """Attention with several heads. `dropout` acts on the attention weights."""
 
     def __init__(
         self,
@@ -29,9 +66,9 @@ class MultiheadAttention(Module):
         *,
         kdim: int | None = None,
         vdim: int | None = None,
-        batch_first: bool = True,
+        batch_first: bool | None = None,
     ) -> None:
-        check_batch_first(batch_first, "MultiheadAttention")
+        self.batch_first = None if batch_first is None else bool(batch_first)
         self.embed_dim = positive(embed_dim, "MultiheadAttention: embed_dim")
         self.num_heads = positive(num_heads, "MultiheadAttention: num_heads")
         if self.embed_dim % self.num_heads:
@@ -51,6 +88,19 @@ class MultiheadAttention(Module):
             raise ShapeError(f"MultiheadAttention takes [batch, seq, features], but was given {x.ndim} axis")
         return x.reshape((*x.shape[:-1], self.num_heads, self.embed_dim // self.num_heads)).swapaxes(-2, -3)
 
+    def _mask(self, q: Tensor, mask: Any, attn_mask: Any, key_padding_mask: Any) -> Tensor | None:
+        """All the masks as one, which broadcasts to [..., heads, queries, keys]."""
+        masks = []
+        if mask is not None:
+            mask = _as_tensor(mask)
+            masks.append(functions.expand_dims(mask, -3) if 2 < mask.ndim < q.ndim else mask)
+        if attn_mask is not None:
+            mask = _allowing(_as_tensor(attn_mask))
+            masks.append(mask.reshape((*q.shape[:-2], *mask.shape[1:])) if mask.ndim == 3 else mask)
+        if key_padding_mask is not None:
+            masks.append(_allowing(_as_tensor(key_padding_mask))[..., None, None, :])
+        return functools.reduce(_both, masks) if masks else None
+
     def forward(
         self,
         query: Tensor,
@@ -59,29 +109,52 @@ class MultiheadAttention(Module):
         *,
         mask: Any = None,
         causal: bool = False,
+        attn_mask: Any = None,
+        key_padding_mask: Any = None,
+        is_causal: bool = False,
+        need_weights: bool | None = None,
+        average_attn_weights: bool = True,
     ) -> Any:
         """What each query gathers. `key` is the query by default, and `value` the key.
 
         `mask` is [queries, keys], [batch, queries, keys] or [batch, heads, queries, keys], where any axis may be 1.
         True means attend, and floats are added to the scores. With `causal`, query i sees keys 0 to i.
+        The other arguments are PyTorch's. With `need_weights` either way, the result is its pair (output, weights).
         """
+        # Only a call with all three tensors, and neither `mask` nor `causal`, can have been written for PyTorch.
+        like_torch = key is not None and value is not None and mask is None and not causal
         key = query if key is None else key
         value = key if value is None else value
-        q, k, v = (self._heads(x) for x in (self.q_proj(query), self.k_proj(key), self.v_proj(value)))
-        if mask is not None:
-            mask = mask if isinstance(mask, Tensor) else constant(mask)
-            mask = functions.expand_dims(mask, -3) if 2 < mask.ndim < q.ndim else mask
-        if self.dropout is None:
-            gathered = functions.attention(q, k, v, mask=mask, causal=causal)
+        q, k, v = self.q_proj(query), self.k_proj(key), self.v_proj(value)
+        chosen = True if self.batch_first is None and not like_torch else self.batch_first
+        seq_first = q.ndim == 3 and not is_batch_first(chosen, query, "MultiheadAttention")
+        q, k, v = (self._heads(x.swapaxes(0, 1) if seq_first else x) for x in (q, k, v))
+        options: dict[str, Any] = {
+            "mask": self._mask(q, mask, attn_mask, key_padding_mask),
+            "causal": causal or is_causal,
+        }
+        weights = None
+        if self.dropout is None and not need_weights:
+            gathered = functions.attention(q, k, v, **options)
         else:
-            gathered = self.dropout(_attention_weights(q, k, mask=mask, causal=causal)) @ v
+            weights = _attention_weights(q, k, **options)
+            weights = self.dropout(weights) if self.dropout else weights
+            gathered = weights @ v
         gathered = gathered.swapaxes(-2, -3)
-        return self.out_proj(gathered.reshape((*gathered.shape[:-2], self.embed_dim)))
+        y = self.out_proj(gathered.reshape((*gathered.shape[:-2], self.embed_dim)))
+        y = y.swapaxes(0, 1) if seq_first else y
+        if need_weights is None:
+            return _Alone(y._built, y._context, y._value) if like_torch else y
+        if weights is None or not need_weights:
+            return y, None
+        return y, weights.mean(-3) if average_attn_weights else weights
 
     def _torch_entries(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        if not all(f"{role}_proj.weight" in entries for role in "qkv"):  # one is computed, so they cannot be packed
+            return entries
         weights = {f"{role}_proj_weight": entries.pop(f"{role}_proj.weight") for role in "qkv"}
-        if len({entry.shape for entry in weights.values()}) == 1:
+        if len({entry.shape for entry in weights.values()}) == 1 and all(each.transposed for each in weights.values()):
             weights = {"in_proj_weight": Entry(tuple(entry.tensors[0] for entry in weights.values()), transposed=True)}
-        if self.q_proj.bias is not None:
+        if all(f"{role}_proj.bias" in entries for role in "qkv"):
             weights["in_proj_bias"] = Entry(tuple(entries.pop(f"{role}_proj.bias").tensors[0] for role in "qkv"))
         return weights | entries

@@ -13,7 +13,7 @@ from basalt_compile.frontend.tensor import StoredTensor, Tensor
 from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import context
 from basalt_compile.nn.module import Module
-from basalt_compile.nn.state_dicts import Entry
+from basalt_compile.nn.state_dicts import Entry, transposed
 
 
 def positive(value: Any, what: str) -> int:
@@ -23,10 +23,19 @@ def positive(value: Any, what: str) -> int:
     return int(value)
 
 
-def check_batch_first(batch_first: bool, layer: str) -> None:
-    """PyTorch's argument is taken, so that its users' code carries over, but there is only one layout."""
-    if not batch_first:
-        raise ParameterError(f"{layer}: sequences are always batch-first: use x.swapaxes(0, 1) on one that is not")
+def is_batch_first(chosen: bool | None, x: Tensor, layer: str) -> bool:
+    """Whether a batch of sequences is [batch, seq, features]. If the layer was not told, the axes' names must say."""
+    if chosen is not None:
+        return chosen
+    first, second = (str(size).lower() for size in x.shape[:2])
+    batch_first = "batch" in first or "seq" in second or "time" in second
+    seq_first = "batch" in second or "seq" in first or "time" in first
+    if batch_first == seq_first:
+        raise ParameterError(
+            f"{layer}: an input of {x.shape} could be [batch, seq, features] or, as PyTorch has it by default, "
+            "[seq, batch, features]: make the layer with batch_first=True or batch_first=False"
+        )
+    return batch_first
 
 
 def uniform_weight(shape: tuple[int, ...], fan_in: int, fan_out: int) -> StoredTensor:
@@ -50,4 +59,4 @@ class Linear(Module):
         return y if self.bias is None else y + self.bias
 
     def _torch_entries(self, entries: dict[str, Entry]) -> dict[str, Entry]:
-        return entries | {"weight": Entry((self.weight,), transposed=True)}
+        return entries | transposed("weight", self.weight)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from basalt_compile.frontend import functions
 from basalt_compile.frontend.tensor import Tensor
+from basalt_compile.graph.shapes import as_integer
 from basalt_compile.nn.module import Module
 from basalt_compile.ops import losses
 
@@ -44,11 +47,19 @@ class SmoothL1Loss(_Loss):
 
 
 class CrossEntropyLoss(_Loss):
-    """The cross-entropy of softmax(pred), for class indices or probabilities."""
+    """The cross-entropy of softmax(pred), for class indices or probabilities. `pred` is [batch, classes, ...]."""
+
+    def __init__(self, *, ignore_index: int = -100, reduction: str = "mean", axis: int = 1) -> None:
+        super().__init__(reduction=reduction)
+        self.ignore_index = as_integer(ignore_index, "CrossEntropyLoss: ignore_index")
+        self.axis = as_integer(axis, "CrossEntropyLoss: axis")
 
     def forward(self, pred: Tensor, target: Tensor) -> Any:
         """The loss."""
-        return functions.cross_entropy(pred, target, reduction=self.reduction)
+        axis = self.axis if np.ndim(pred) > 1 else -1
+        return functions.cross_entropy(
+            pred, target, axis=axis, ignore_index=self.ignore_index, reduction=self.reduction
+        )
 
 
 class BCEWithLogitsLoss(_Loss):

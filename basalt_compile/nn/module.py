@@ -12,7 +12,7 @@ from typing import Any, Self
 from basalt_compile.errors import ParameterError
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.modes import current_switch
-from basalt_compile.frontend.tensor import StoredTensor
+from basalt_compile.frontend.tensor import Follows, StoredTensor, Tensor
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.nn import state_dicts
 from basalt_compile.nn.state_dicts import Entry
@@ -20,13 +20,13 @@ from basalt_compile.ops import leaves
 from basalt_compile.ops.effects import Switch
 
 
-def _members(name: str, value: Any) -> Iterator[tuple[str, Member]]:
-    """The modules, graphs and variables in an attribute, which may be a list, a tuple or a dict of them."""
-    if isinstance(value, Member):
+def _members(name: str, value: Any, kind: Any = None) -> Iterator[tuple[str, Any]]:
+    """The modules, graphs and variables (or another kind) in an attribute, which may be a list, a tuple or a dict."""
+    if isinstance(value, kind or Member):
         yield name, value
     elif isinstance(value, list | tuple | Mapping):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _members(f"{name}.{key}", item)
+            yield from _members(f"{name}.{key}", item, kind)
 
 
 def _children(member: Member) -> list[tuple[str, Member]]:
@@ -114,6 +114,23 @@ class Module:
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         self._adopt(name, value)
+        if current_switch.get() is None:  # what `forward` keeps is a result, such as a recurrent state, and no weight
+            for _, tensor in _members(name, value, Tensor):
+                tensor._follows = tensor._follows or Follows.IN_MODULES
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A graph is copied whole, with variables of its own, which would undo a tie to those around it."""
+        holders: dict[StoredTensor, set[Graph | None]] = {}
+        for _, member in _walk([("", self)]):
+            for name, child in _children(member):
+                if isinstance(child, StoredTensor):
+                    holders.setdefault(child, set()).add(member if isinstance(member, Graph) else None)
+                    if len(holders[child]) > 1:
+                        raise ParameterError(
+                            f"{child.name or name} is shared with a Graph in this module, so a copy would untie it: "
+                            "copy one Graph of the whole model, or its state_dict()"
+                        )
+        return vars(self)
 
     def _adopt(self, name: str, value: Any) -> None:
         """Errors and generated C call a variable by its path from the outermost module that holds it."""
@@ -163,11 +180,17 @@ class Module:
 
     def state_dict(self, layout: str = "basalt") -> dict[str, Array]:
         """Copies of the parameters and states by name, as of one moment. The "torch" layout is PyTorch's."""
-        return state_dicts.read(_entries(self, state_dicts.is_torch(layout)))
+        torch = state_dicts.is_torch(layout)
+        arrays = state_dicts.read(_entries(self, torch))
+        return arrays if torch else state_dicts.marked(arrays, _entries(self, True))
 
-    def load_state_dict(self, weights: Mapping[str, Any] | str | os.PathLike[str], layout: str = "basalt") -> None:
-        """Take every value from a dict of arrays or a safetensors file; or, if any does not fit, none of them."""
-        state_dicts.write(_entries(self, state_dicts.is_torch(layout)), weights)
+    def load_state_dict(self, weights: Mapping[str, Any] | str | os.PathLike[str], layout: str | None = None) -> None:
+        """Take every value from a dict of arrays or a safetensors file; or, if any does not fit, none of them.
+
+        Without a layout, the weights are in Basalt's, and are refused if they could as well be in PyTorch's.
+        """
+        entries = _entries(self, layout is not None and state_dicts.is_torch(layout))
+        state_dicts.write(entries, weights, _entries(self, True) if layout is None else None)
 
     def _settings(self) -> str:
         """The constructor's arguments that the module keeps as plain attributes, where they are not the defaults."""

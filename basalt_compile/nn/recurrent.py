@@ -1,4 +1,4 @@
-"""Recurrent layers, on [batch, seq, features]. Each is a loop in C, so one compile serves every length."""
+"""Recurrent layers. Each is a loop in C, so one compile serves every length."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.nn.dropout import Dropout
-from basalt_compile.nn.linear import check_batch_first, positive, uniform_weight
+from basalt_compile.nn.linear import is_batch_first, positive, uniform_weight
 from basalt_compile.nn.module import Module
-from basalt_compile.nn.state_dicts import Entry
+from basalt_compile.nn.state_dicts import Entry, transposed
 from basalt_compile.ops import activations, random, recurrent, transcendental, views
 from basalt_compile.ops.contraction import matmul
 from basalt_compile.ops.elementwise import cast
@@ -38,12 +38,12 @@ class _Recurrent(Module):
         num_layers: int = 1,
         bias: bool = True,
         *,
-        batch_first: bool = True,
+        batch_first: bool | None = None,
         dropout: float = 0.0,
         bidirectional: bool = False,
     ) -> None:
         kind = type(self).__name__
-        check_batch_first(batch_first, kind)
+        self.batch_first = None if batch_first is None else bool(batch_first)
         self.input_size = positive(input_size, f"{kind}: input_size")
         self.hidden_size = positive(hidden_size, f"{kind}: hidden_size")
         self.num_layers = positive(num_layers, f"{kind}: num_layers")
@@ -82,7 +82,7 @@ class _Recurrent(Module):
         return [outputs, *last]
 
     def forward(self, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
-        """The last layer's output at each step, [batch, seq, directions * hidden_size], and the state after the last.
+        """The last layer's output at each step, in the input's order of axes, and the state after the last step.
 
         A state is [layers * directions, batch, hidden_size], and an LSTM's is a pair of those. It starts as zeros.
         """
@@ -90,11 +90,13 @@ class _Recurrent(Module):
         if not isinstance(x, Tensor):
             raise ParameterError(f"{kind} takes a tensor, not {type(x).__name__}")
         if x.ndim != 3 or (isinstance(x.shape[2], int) and x.shape[2] != self.input_size):
-            raise ShapeError(f"{kind} takes [batch, seq, {self.input_size}], but was given {x.shape}")
+            axes = "seq, batch" if self.batch_first is False else "batch, seq"
+            raise ShapeError(f"{kind} takes [{axes}, {self.input_size}], but was given {x.shape}")
         if state is not None and paired != (isinstance(state, tuple | list) and len(state) == 2):
             raise ParameterError(f"{kind}: the state must be {'a pair (h, c)' if paired else 'one tensor'}")
         initial = [] if state is None else list(state) if paired else [state]
-        steps: Any = x.swapaxes(0, 1)
+        batch_first = is_batch_first(self.batch_first, x, kind)
+        steps: Any = x.swapaxes(0, 1) if batch_first else x
         lasts: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             steps = self.dropout(steps) if layer and self.dropout else steps
@@ -106,10 +108,13 @@ class _Recurrent(Module):
                 lasts.append(last)
             steps = functions.concatenate(outputs, -1)
         final = tuple(functions.stack(list(parts)) for parts in zip(*lasts, strict=True))
-        return steps.swapaxes(0, 1), final if paired else final[0]
+        return steps.swapaxes(0, 1) if batch_first else steps, final if paired else final[0]
 
     def _torch_entries(self, entries: dict[str, Entry]) -> dict[str, Entry]:
-        return {name: Entry(entry.tensors, transposed=name.startswith("weight")) for name, entry in entries.items()}
+        for name, value in vars(self).items():
+            if name.startswith(_ROLES[:2]) and isinstance(value, Tensor):
+                entries |= transposed(name, value)
+        return entries
 
 
 class RNN(_Recurrent):
@@ -125,7 +130,7 @@ class RNN(_Recurrent):
         nonlinearity: str = "tanh",
         bias: bool = True,
         *,
-        batch_first: bool = True,
+        batch_first: bool | None = None,
         dropout: float = 0.0,
         bidirectional: bool = False,
     ) -> None:

@@ -12,10 +12,13 @@ import safetensors
 import safetensors.numpy
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.frontend.tensor import StoredTensor
+from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.native.variable import Variable, read_all, write_all
+from basalt_compile.ops import views
+
+MARK = "basalt_layout"  # the name of an extra array, in a dict whose shapes do not tell its layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,14 @@ class Entry:
         return {v: piece.T if self.transposed else piece for v, piece in zip(self.variables, pieces, strict=True)}
 
 
+def transposed(name: str, weight: Tensor) -> dict[str, Entry]:
+    """PyTorch's entry for a dense weight, which may be tied to another's transpose. A computed weight has none."""
+    if isinstance(weight, StoredTensor):
+        return {name: Entry((weight,), transposed=True)}
+    source = derived(weight._node.inputs[0]) if weight._node.op is views.TRANSPOSE else None
+    return {name: Entry((source,))} if isinstance(source, StoredTensor) else {}
+
+
 def is_torch(layout: str) -> bool:
     """Whether a layout is PyTorch's rather than Basalt's."""
     if layout not in ("basalt", "torch"):
@@ -64,6 +75,18 @@ def read(entries: Mapping[str, Entry]) -> dict[str, Array]:
     return {name: entry.joined(values) for name, entry in entries.items() if entry.tensors}
 
 
+def _read_otherwise(arrays: Mapping[str, Array], torch: Mapping[str, Entry]) -> list[str]:
+    """If PyTorch's entries fit these arrays too, the names of those that they would transpose."""
+    if any(name not in torch or array.shape != torch[name].shape for name, array in arrays.items()):
+        return []
+    return [name for name, array in arrays.items() if torch[name].transposed and array.size > 1]
+
+
+def marked(arrays: dict[str, Array], torch: Mapping[str, Entry]) -> dict[str, Array]:
+    """Arrays in Basalt's layout, with a mark if they could be taken for PyTorch's. An array survives any file."""
+    return arrays | {MARK: np.ones(1, np.float32)} if _read_otherwise(arrays, torch) else arrays
+
+
 def _as_mapping(weights: Any) -> Mapping[str, Any]:
     if isinstance(weights, Mapping):
         return weights
@@ -71,13 +94,17 @@ def _as_mapping(weights: Any) -> Mapping[str, Any]:
         raise ParameterError(f"weights must be a dict of arrays or a safetensors file, not {type(weights).__name__}")
     try:
         return safetensors.numpy.load_file(weights)
-    except (safetensors.SafetensorError, OSError, TypeError) as error:  # the last is for dtypes that NumPy lacks
+    except Exception as error:  # which kind, for a dtype or a shape that NumPy lacks, depends on the versions
         raise ParameterError(f"{os.fspath(weights)} cannot be read as safetensors: {error}") from error
 
 
-def write(entries: Mapping[str, Entry], weights: Any) -> None:
-    """Set every variable, or raise one error that lists each name that is missing, extra or misshapen."""
+def write(entries: Mapping[str, Entry], weights: Any, rival: Mapping[str, Entry] | None = None) -> None:
+    """Set every variable, or raise one error that lists each name that is missing, extra or misshapen.
+
+    `rival` is PyTorch's entries, if the caller has not said that the weights are in Basalt's layout.
+    """
     weights = _as_mapping(weights)
+    marks = [name for name in weights if name not in entries and str(name).endswith(MARK)]
     arrays = {
         name: dtypes.to_stored(weights[name], entry.tensors[0].dtype, name)
         for name, entry in entries.items()
@@ -85,7 +112,7 @@ def write(entries: Mapping[str, Entry], weights: Any) -> None:
     }
     covered = {variable for name in arrays for variable in entries[name].variables}
     missing = [name for name, entry in entries.items() if not covered.issuperset(entry.variables)]
-    extra = [str(name) for name in weights if name not in entries]
+    extra = [str(name) for name in weights if name not in entries and name not in marks]
     misshapen = [
         f"{name} is {entries[name].shape} but was given {array.shape}"
         for name, array in arrays.items()
@@ -97,6 +124,13 @@ def write(entries: Mapping[str, Entry], weights: Any) -> None:
         if misshapen and any(a.shape[::-1] == entries[name].shape != a.shape for name, a in arrays.items()):
             report += '. Some are transposed: check the layout, which is "torch" for weights from PyTorch'
         raise (ShapeError if misshapen else ParameterError)(f"the weights do not fit, so none was loaded. {report}")
+    for name in _read_otherwise(arrays, rival) if rival else ():
+        vouched = marks and isinstance(weights[name], np.ndarray)  # a mark says nothing of a tensor put in later
+        if not vouched and not np.array_equal(arrays[name], arrays[name].T):
+            raise ParameterError(
+                f'{name} is square, so its layout cannot be told, and nothing was loaded: pass layout="torch" for '
+                'weights from PyTorch, which are [out, in], or layout="basalt" for those that are [in, out]'
+            )
     values: dict[Variable, Array] = {}
     given_as: dict[Variable, str] = {}
     for name, array in arrays.items():

@@ -22,7 +22,7 @@ def check_reduction(reduction: str) -> str:
 
 def check_beta(beta: float) -> float:
     """`beta`, if the smooth L1 loss can use it."""
-    if not isinstance(beta, numbers.Real) or not 0 <= beta < math.inf:
+    if not isinstance(beta, numbers.Real) or isinstance(beta, bool) or not 0 <= beta < math.inf:
         raise ParameterError(f"smooth_l1_loss: beta must be finite and not negative, not {beta!r}")
     return beta
 
@@ -71,20 +71,51 @@ def bce_with_logits(logits: Node, target: Node, *, reduction: str = "mean") -> N
     return _reduced(target * activations.softplus(-logits) + (1 - target) * activations.softplus(logits), reduction)
 
 
-def cross_entropy(logits: Node, labels: Node, *, reduction: str = "mean") -> Node:
-    """The cross-entropy of softmax(logits), with classes on the last axis. Labels are indices or probabilities."""
+def _classes_last(logits: Node, labels: Node, axis: int | None) -> tuple[Node, Node]:
     if logits.rank == 0:
         raise ShapeError("cross_entropy: the logits need an axis of classes")
-    if labels.dtype.kind == "f" and labels.rank == logits.rank - 1:
+    soft = labels.dtype.kind == "f"
+    if soft and labels.rank == logits.rank - 1:
         raise ParameterError(f"cross_entropy: class indices must be integers, but they are {labels.dtype}: use int64")
-    if labels.dtype.kind == "f":
+    if axis is None and soft and logits.rank > 2:
+        raise ParameterError(
+            f"cross_entropy: probabilities of {labels.shape} do not show which axis holds the classes: "
+            "pass axis=1, as in PyTorch, or axis=-1"
+        )
+    axis = shapes.as_axis(-1 if axis is None else axis, logits.rank, "cross_entropy")
+    if soft:
         logits, labels = _paired("cross_entropy", logits, labels)
-        scores = activations.log_softmax(logits)
+        return views.moveaxis(logits, axis, -1), views.moveaxis(labels, axis, -1)
+    fitting = [other for other in range(logits.rank) if shapes.replaced(logits.shape, other) == labels.shape]
+    if fitting and axis not in fitting:
+        raise ShapeError(
+            f"cross_entropy: the classes are along axis {axis} of the logits, {logits.shape}, but labels of "
+            f"{labels.shape} need them along another: pass axis={fitting[-1]}"
+        )
+    return views.moveaxis(logits, axis, -1), labels
+
+
+def cross_entropy(
+    logits: Node, labels: Node, *, axis: int | None = None, ignore_index: int | None = None, reduction: str = "mean"
+) -> Node:
+    """The cross-entropy of softmax(logits) along an axis, by default the last. Labels are indices or probabilities.
+
+    A label that is `ignore_index` has no loss, and does not count in the mean.
+    """
+    logits, labels = _classes_last(logits, labels, axis)
+    scores = activations.log_softmax(cast(logits, dtypes.computing(logits.dtype)))
+    if labels.dtype.kind == "f":
         picked = labels * where(equal(labels, 0) & equal(scores, -math.inf), 0, scores)
-    else:
-        classes = logits.shape[-1]
-        indices = indexing.checked(labels, classes, "cross_entropy: a class label", from_end=False)
-        indices = views.assume_shape(indices, logits.shape[:-1], f"cross_entropy, with logits {logits.shape}")
-        chosen = equal(views.expand_dims(cast(indices, dtypes.INT32), -1), leaves.iota(classes, dtypes.INT32))
-        picked = where(chosen, activations.log_softmax(cast(logits, dtypes.computing(logits.dtype))), 0)
-    return _reduced(-reductions.sum(picked, -1), reduction)
+        return _reduced(-reductions.sum(picked, -1), reduction)
+    classes, counted = logits.shape[-1], None
+    if ignore_index is not None and labels.dtype.kind in "iu":
+        counted = ~equal(cast(labels, dtypes.INT64), shapes.as_integer(ignore_index, "ignore_index"))
+    what = "cross_entropy: a class label" + (f" in {labels.name!r}" if counted and labels.name else "")
+    indices = indexing.checked(where(counted, labels, 0) if counted else labels, classes, what, from_end=False)
+    indices = cast(where(counted, indices, -1) if counted else indices, dtypes.INT32)
+    indices = views.assume_shape(indices, logits.shape[:-1], f"cross_entropy, with logits {logits.shape}")
+    chosen = equal(views.expand_dims(indices, -1), leaves.iota(classes, dtypes.INT32))
+    losses = -reductions.sum(where(chosen, scores, 0), -1)
+    if counted and reduction == "mean":
+        return reductions.sum(losses) / reductions.sum(cast(counted, losses.dtype))
+    return _reduced(losses, reduction)

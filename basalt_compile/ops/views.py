@@ -239,9 +239,20 @@ def assume_shape(x: Node, shape: Shape, reason: str) -> Node:
     return ASSUME.make(x, shape=shape, reason=reason)
 
 
+def _stretchable(x: Node, axis: int, target: Size, reason: str) -> Node:
+    """A slice of one, whose length is 0 or 1, with the length 1. It may be empty only where the target is."""
+    x = assume_shape(x, shapes.replaced(x.shape, axis, sizes.minimum(x.shape[axis], 1)), reason)
+    present = sizes.minimum(target, 1)
+    x = slice_axis(x, axis, 0, present)
+    return _zero_padded(x, axis, 0, 1 - present)
+
+
 def fit_to(x: Node, shape: Shape, reason: str) -> Node:
     """`x` with each size either 1 or exactly that of `shape`, counted from the last axis."""
     tail = shape[len(shape) - x.rank :]
+    for axis, (had, size) in enumerate(zip(x.shape, tail, strict=True)):
+        if had != size and sizes.is_single(had) and not sizes.is_single(size):
+            x = _stretchable(x, axis, size, reason)
     return assume_shape(x, tuple(1 if had == 1 else size for had, size in zip(x.shape, tail, strict=True)), reason)
 
 
@@ -288,7 +299,7 @@ def expand_dims(x: Node, axis: int | Sequence[int]) -> Node:
 
 def squeeze(x: Node, axis: Axes = None) -> Node:
     """`x` without some axes of length 1; by default, without all of them."""
-    ones = [index for index, size in enumerate(x.shape) if size == 1]
+    ones = [index for index, size in enumerate(x.shape) if size == 1 or sizes.is_single(size)]
     dropped = shapes.as_axes(ones if axis is None else axis, x.rank, "squeeze")
     x = assume_shape(x, tuple(1 if index in dropped else size for index, size in enumerate(x.shape)), "squeeze")
     return reshape(x, [size for index, size in enumerate(x.shape) if index not in dropped])

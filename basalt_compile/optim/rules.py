@@ -28,10 +28,14 @@ class SGD(Optimizer):
         params: Iterable[StoredTensor],
         lr: float,
         momentum: float = 0,
+        *unnamed: float,
         weight_decay: float = 0,
-        *,
         max_grad_norm: float | None = None,
     ) -> None:
+        if any(unnamed):
+            raise ParameterError(
+                "SGD: name the arguments after momentum, as in weight_decay=0.01. In PyTorch the fourth is dampening"
+            )
         self.momentum, self.weight_decay = within(momentum, "momentum"), within(weight_decay, "weight_decay")
         super().__init__(params, lr, max_grad_norm)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from basalt_compile.errors import import_extra
+from basalt_compile.storage.files import replacing
 
 
 class History(Mapping[str, list[float]]):
@@ -56,5 +57,6 @@ class History(Mapping[str, list[float]]):
             if len(names) > 1:
                 axes.legend()
         if path:
-            figure.savefig(path)
+            with replacing(path) as file:
+                figure.savefig(file, format=os.path.splitext(path)[1][1:] or None)
         return figure

@@ -30,7 +30,7 @@ def _graph_of(step: Any) -> Graph:
         raise ParameterError(f"fit takes a step from compile(inputs, loss, optimizer=...), not {type(step).__name__}")
     if step.optimizer is None and not step._specification.updates:
         raise ParameterError("this function changes no weights, so it cannot be fitted: compile it with optimizer=")
-    if not graph.outputs or graph.outputs[0].size != 1:
+    if not graph.outputs or graph.outputs[0]._node.count != 1:
         raise ShapeError("the step's first output must be the loss, a single number")
     return graph
 

@@ -47,11 +47,29 @@ def match():
             own = slice(cut, None) if RANK else slice(cut)
             assert_allclose(step(features[own], labels=classes[own]), whole(features, classes), rtol=0, atol=1e-5)
             if index == 10:
-                step.optimizer.lr = whole.optimizer.lr = 0.02
+                step.optimizer.lr, whole.optimizer.lr = 0.5 if RANK else 0.02, 0.02  # rank 0's must prevail
         assert_allclose(weights(net), weights(alone), rtol=0, atol=1e-5)
         assert_array_equal(*WORLD.allgather(weights(net)))
         if RANK == 0:
             print("largest difference", np.abs(weights(net) - weights(alone)).max())
+
+
+def masked():
+    def loss_of(net):
+        each, mask = bc.cross_entropy(net(x), labels.clip(0), reduction="none"), labels > 1
+        few = (each * mask).sum() / mask.sum().clip(1)
+        return nn.CrossEntropyLoss()(net(x), labels) + few + (each * (labels >= 0)).mean() / (labels >= 0).mean()
+
+    (alone, _), (net, _) = classifier(0), classifier(0)
+    whole = bc.compile([x, labels], loss_of(alone), optimizer=optim.SGD(alone.parameters(), 0.1))
+    step = distributed.data_parallel([x, labels], loss_of(net), optimizer=optim.SGD(net.parameters(), 0.1))
+    features, classes = batch(0)[0], np.array([-100, -100, 2, -100, 0, 1, 1, 0, -100, 0])
+    for cut in (2, 4, 0):
+        own = slice(cut, None) if RANK else slice(cut)
+        assert_allclose(step(features[own], classes[own]), whole(features, classes), rtol=1e-5)
+    assert_allclose(weights(net), weights(alone), rtol=0, atol=1e-5)
+    with pytest.raises(bc.BasaltError, match="but was given"):
+        step(features[:, RANK:], classes)
 
 
 def state():
@@ -87,8 +105,10 @@ def recover():
     assert step(features, classes) > step(features, classes)
 
     summed = bc.cross_entropy(net(x), labels, reduction="sum")
-    with pytest.raises(bc.ParameterError, match="their sum"):
-        distributed.data_parallel([x, labels], summed, optimizer=step.optimizer)
+    mean = bc.cross_entropy(net(x), labels)
+    for loss, cause in [(summed, "their sum"), (mean + summed * 0.5, "their sum"), (mean.sqrt(), "ends in sqrt")]:
+        with pytest.raises(bc.ParameterError, match=cause):
+            distributed.data_parallel([x, labels], loss, optimizer=step.optimizer)
     other = bc.parameter(np.ones(6 if RANK else 1))
     with pytest.raises(bc.GraphError, match="ranks 0 and 1 have different parameters"):
         distributed.data_parallel([x], (x * other).mean(), optimizer=optim.SGD([other], 0.1))
@@ -122,7 +142,7 @@ def leave(how):
 
 
 JOBS = {
-    "succeeds": lambda: (match(), recover(), state(), fit_and_resume()),
+    "succeeds": lambda: (match(), masked(), recover(), state(), fit_and_resume()),
     "fails_at_start": fail_at_start,
     "raises": lambda: leave(lambda: 1 / 0),
     "exits": lambda: leave(lambda: sys.exit(3)),

@@ -190,7 +190,7 @@ def _convolutional():
 
 class _Recurrent(nn.Module):
     def __init__(self):
-        self.gru, self.head = nn.GRU(2, 2, num_layers=2), nn.Linear(2, 3)
+        self.gru, self.head = nn.GRU(2, 2, num_layers=2, batch_first=True), nn.Linear(2, 3)
 
     def forward(self, x):
         return self.head(self.gru(x)[0][:, -1])
@@ -272,3 +272,31 @@ def test_ten_thousand_steps_compile_at_first_and_hold_steady_memory(b, compiles,
         tracemalloc.stop()
     assert len(compiles) == 2
     assert losses[-100:].mean() < losses[0] / 100
+
+
+def test_a_view_of_a_parameter_follows_it(b):
+    w = b.parameter([[1.0, 2.0]])
+    column, kept = w.T[::-1], w.T.detach()
+    assert_array_equal(column.numpy(), [[2], [1]])
+    doubled = column * 2
+    w.assign([[3, 4]])
+    assert_array_equal(bc.concatenate([column, kept, doubled], 1).numpy(), [[4, 1, 4], [3, 2, 2]])
+    b.clear_graph()
+    (column * column).sum().backward()
+    assert_array_equal(w.grad, [[6, 8]])
+
+
+def test_a_weight_that_a_module_derives_follows_its_source_but_a_kept_result_does_not(b):
+    class Scaled(nn.Module):
+        def __init__(self):
+            self.source = bc.parameter([1.0])
+            self.weights, self.last = [self.source * 2], 0
+
+        def forward(self, x):
+            self.last = x * self.weights[0] + self.last
+            return self.last
+
+    layer = Scaled()
+    assert layer(b.tensor([1.0])).item() == 2
+    layer.source.assign([5])
+    assert layer(b.tensor([1.0])).item() == 10 + 2

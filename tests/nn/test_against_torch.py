@@ -114,7 +114,7 @@ def test_separable_convolution_embedding_and_activations(rng):
 def test_attention(form, rng):
     comparison, heads = Comparison(rng), 3  # as many as samples, so that a mask could be taken for the wrong axis
     options = {"kdim": 5, "vdim": 7} if form == "cross" else {"bias": form != "added mask", "dropout": 0.3}
-    layer = randomised(nn.MultiheadAttention(12, heads, **options), rng)
+    layer = randomised(nn.MultiheadAttention(12, heads, batch_first=True, **options), rng)
     twin = twinned(layer, torch.nn.MultiheadAttention(12, heads, batch_first=True, **options)).eval()
     pairs, ours, mask = [comparison.feed(normal(rng, (3, 6, 12)), (0, 1))], {}, None
     if form == "cross":

@@ -14,7 +14,7 @@ def test_many_inputs_and_outputs_in_any_order(rng):
     part, total = bc.compile([a, b], model(b=b, a=a))(first, second)
     np.testing.assert_allclose(total, first @ model["forward"].weight.numpy() + 2 * first, atol=1e-6)
     np.testing.assert_allclose(part, np.hstack([total, second])[:, 1:4], atol=1e-6)
-    assert list(model.state_dict()) == ["forward.weight", "forward.bias"]
+    assert list(model.state_dict()) == ["forward.weight", "forward.bias", "basalt_layout"]
     with pytest.raises(bc.ShapeError, match="in the node 'part'"):
         model(a, b[:, :1])
 

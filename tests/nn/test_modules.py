@@ -59,7 +59,7 @@ def test_a_copy_has_its_own_weights_and_keeps_ties_and_modes(duplicate):
 
 def test_a_tensor_that_is_computed_from_weights_is_not_copied():
     layer = nn.Linear(2, 2)
-    layer.transposed = layer.weight.T
+    layer.doubled = layer.weight * 2
     with pytest.raises(bc.ParameterError, match="cannot be copied alone"):
         copy.deepcopy(layer)
 
@@ -71,8 +71,7 @@ def test_a_slice_of_a_sequential_is_one_over_the_same_layers():
     assert [tensor.name for tensor in net.parameters()] == ["0.weight", "0.bias", "2.weight", "2.bias"]
 
 
-@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM, nn.MultiheadAttention])
-def test_batch_first_can_only_be_true(kind):
-    assert repr(kind(4, 2, batch_first=True)) == repr(kind(4, 2))
-    with pytest.raises(bc.ParameterError, match="always batch-first"):
-        kind(4, 2, batch_first=False)
+def test_a_copy_that_would_untie_a_weight_is_refused():
+    layer, x = nn.Linear(2, 2), bc.input("x", ("batch", 2))
+    with pytest.raises(bc.ParameterError, match="untie"):
+        copy.deepcopy(nn.Sequential(layer, bc.Graph(x, layer(x))))

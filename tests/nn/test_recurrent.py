@@ -80,7 +80,7 @@ def test_outputs_and_gradients_match_pytorch(seed):
     if kind == "RNN":
         options["nonlinearity"] = "relu" if seed % 2 else "tanh"
     theirs = getattr(torch.nn, kind)(features, hidden, layers, batch_first=True, **options)
-    ours = getattr(nn, kind)(features, hidden, layers, **options)
+    ours = getattr(nn, kind)(features, hidden, layers, batch_first=True, **options)
     ours.load_state_dict({name: w.numpy() for name, w in theirs.state_dict().items()}, layout="torch")
     stack = layers * (1 + options["bidirectional"])
     tensors = [torch.randn(batch, length, features, requires_grad=True)]
@@ -152,7 +152,7 @@ def test_a_step_of_an_lstm_is_two_kernels_and_packs_nothing():
 
 def test_a_layer_trains_through_backward(rng):
     with bc.Basalt(1) as b:
-        layer, x = nn.GRU(2, 4), b.tensor(rng.normal(size=(3, 5, 2)))
+        layer, x = nn.GRU(2, 4, batch_first=True), b.tensor(rng.normal(size=(3, 5, 2)))
         optimizer, losses = b.adamw(layer.parameters(), 0.05), []
         for _ in range(20):
             loss = ((layer(x)[1] - 0.5) ** 2).mean()

@@ -11,7 +11,8 @@ from basalt_compile.native import cache
     ("kind", "arguments", "rates"),
     [
         (optim.StepLR, (2, 0.5), [1, 1, 0.5, 0.5, 0.25]),
-        (optim.CosineAnnealingLR, (3, 0.2), [1, 0.8, 0.4, 0.2, 0.2]),
+        (optim.CosineAnnealingLR, (3, 0.2), [1, 0.8, 0.4]),
+        (lambda optimizer: optim.CosineAnnealingLR(optimizer, t_max=3, eta_min=0.2), (), [1, 0.8, 0.4, 0.2, 0.2]),
     ],
 )
 def test_each_step_takes_the_scheduled_rate_and_compiles_nothing(kind, arguments, rates, monkeypatch):

@@ -11,6 +11,7 @@ from basalt_compile.errors import BasaltError
 from basalt_compile.frontend.eager import forms, tracing
 from basalt_compile.frontend.eager.forms import Spec
 from basalt_compile.frontend.eager.tracing import Trace
+from basalt_compile.graph import sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import slicing
 from basalt_compile.ops.effects import Switch
@@ -42,7 +43,7 @@ def called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
     rest = iter(nodes)
 
     def one(value: Any) -> Any:
-        return next(rest) if isinstance(value, Argument) else value
+        return next(rest) if isinstance(value, Argument) else sizes.plain(value)
 
     def replaced(value: Any) -> Any:
         return type(value)(map(one, value)) if isinstance(value, list | tuple) and tensors_in([value]) else one(value)

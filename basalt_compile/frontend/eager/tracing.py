@@ -9,7 +9,7 @@ from basalt_compile.frontend.eager import forms, values
 from basalt_compile.frontend.eager.forms import Form
 from basalt_compile.frontend.eager.values import Origin, Update, Value
 from basalt_compile.graph import dtypes, shapes, walk
-from basalt_compile.graph.node import Node
+from basalt_compile.graph.node import Family, Node
 from basalt_compile.native.context import Context, common_context
 from basalt_compile.ops import arithmetic, indexing, leaves, scan, views
 
@@ -51,6 +51,9 @@ class Trace:
         self._origin = Origin(template, stand_ins)
         self._places = {node: place for place, node in enumerate(stand_ins)}
         self.unchanged = self._places.get(template)  # the argument that is itself the result, if one is
+        self.is_view = all(
+            node.op.family is Family.VIEW for node in walk.ordered([template]) if node not in stand_ins[:1]
+        )
         self._captured: list[Value] = []
         self.context: Context | None = None  # of the variables that it captures, whose snapshots are of this moment
         plain, updates = forms.without_updates(computed or template)

@@ -113,6 +113,25 @@ def ordered(roots: Iterable[Value], below: Callable[[Value], Sequence[Value]]) -
     return numbers
 
 
+def refreshed(root: Value, context: Context) -> Value:
+    """A value as it would be if it were made now, from the variables' present values; itself if that is the same."""
+    recorded, new = tape_of(context).values, dict[Value, Value]()
+    for value in ordered([root], lambda value: value.operands):
+        if value.form is None:
+            new[value] = snapshot(value.node) if value.node and leaves.is_variable(value.node) else value
+            continue
+        operands = [new[operand] for operand in value.operands]
+        if operands == list(value.operands) and (value in recorded or not value.differentiable):
+            new[value] = value
+            continue
+        again = new[value] = Value(value.spec, None, value.form, operands)
+        again.node, again.origin, again.arguments = value.node, value.origin, value.arguments
+        again.differentiable = value.differentiable
+        if again.differentiable:
+            recorded.add(again)
+    return new[root]
+
+
 def node_for(root: Value) -> Node:
     """A value as an ordinary node, over live variables."""
     nodes: dict[Value, Node] = {}
