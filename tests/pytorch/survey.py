@@ -24,6 +24,7 @@ import basalt_compile as bc
 
 OPERATORS = {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in op_db}
 UNINITIALISED = ("empty", "new_empty", "resize")  # whose values are whatever the memory held
+IMPRECISE = ("logcumsumexp",)  # PyTorch's float32 gradient is off by 1e-3, so its float64 one is taken
 TOLERANCES = {"float16": 2e-2, "float32": 2e-4, "float64": 1e-6}
 
 
@@ -83,17 +84,15 @@ def copies(tensors):
     return [x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()) for x in tensors]
 
 
-def gradients_of(module, inputs, wanted):
+def gradients_of(module, inputs, wanted, seeds=None):
     sources = [x.requires_grad_(want) for x, want in zip(copies(inputs), wanted, strict=True)]
-    outputs = dict(enumerate(flat(module(*sources))))
-    seeds = {index: torch.randn_like(y) for index, y in outputs.items() if y.requires_grad}
-    live = {index: x for index, x in enumerate(sources) if x.requires_grad}
+    outputs = flat(module(*sources))
+    seeds = seeds or {at: torch.randn_like(y) for at, y in enumerate(outputs) if y.requires_grad}
+    live = {at: x for at, x in enumerate(sources) if x.requires_grad}
     found = torch.autograd.grad(
-        [outputs[index] for index in seeds], [*live.values()], [*seeds.values()], allow_unused=True
+        [outputs[at] for at in seeds], [*live.values()], [*seeds.values()], materialize_grads=True
     )
-    return seeds, {
-        at: torch.zeros_like(x) if g is None else g.to_dense() for (at, x), g in zip(live.items(), found, strict=True)
-    }
+    return seeds, {at: g.to_dense() for at, g in zip(live, found, strict=True)}
 
 
 def case_of(info, sample, kinks):
@@ -114,7 +113,12 @@ def case_of(info, sample, kinks):
     if info.name.startswith(UNINITIALISED) or not outputs:
         raise LeftOutError
     with contextlib.suppress(RuntimeError, ValueError):
-        return Case(module, inputs, outputs, *gradients_of(module, inputs, [x.requires_grad for x in given]))
+        wanted = [x.requires_grad for x in given]
+        seeds, gradients = gradients_of(module, inputs, wanted)
+        if info.name in IMPRECISE:
+            exact = gradients_of(module, [x.double() for x in inputs], wanted, seeds)[1]
+            gradients = {at: g.to(inputs[at].dtype) for at, g in exact.items()}
+        return Case(module, inputs, outputs, seeds, gradients)
     return Case(module, inputs, outputs, {}, {})
 
 

@@ -18,7 +18,6 @@ from basalt_compile.importers.torch.interpreter import Interpreter, complete
 from basalt_compile.importers.torch.symbols import SYMBOLIC, Symbols, dtype_of
 from basalt_compile.importers.torch.translation import Translation
 from basalt_compile.ops import effects, leaves, views
-from basalt_compile.ops.elementwise import as_node, common_dtype
 from basalt_compile.passes.effects import choose_mode
 
 KEY_SPACING = 0xD1B54A32D192ED03  # odd and irregular, so that both halves of each key differ from the last one's
@@ -104,11 +103,9 @@ class Capture:
 
     def outputs(self, values: Sequence[Any]) -> list[Passed]:
         """The last values of some tensors and numbers, with all that the graph asserts."""
-        memory, symbols = self._translation.memory, self._translation.symbols
-        found: Sequence[Any] = [memory.read(x) if isinstance(x, torch.Tensor) else symbols.number(x) for x in values]
-        found, checks = complete(found, self._translation.checks)
+        found, checks = complete([self._translation.result(value) for value in values], self._translation.checks)
         orders = [_memory_order(x) if isinstance(x, torch.Tensor) else () for x in values]
-        nodes = [views.transpose(as_node(x, common_dtype([x])), order) for x, order in zip(found, orders, strict=True)]
+        nodes = [views.transpose(x, order) for x, order in zip(found, orders, strict=True)]
         for check in checks if nodes else ():
             nodes[0] = effects.guard(nodes[0], check.holds, check.message, ErrorCode(check.code))
 

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import torch
 
+from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import shapes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
@@ -34,6 +35,7 @@ class Storage:
 
     value: Value
     owner: torch.Tensor
+    sealed: bool = False  # it holds complex numbers, whose views are copies, so a write would not reach them
 
 
 @dataclass
@@ -130,6 +132,8 @@ class Memory:
     def write(self, tensor: torch.Tensor, value: Value) -> None:
         """Change a tensor, and so all that share its storage."""
         place, old = self._place(tensor), self.read(tensor)
+        if place.storage.sealed or tensor.is_complex():
+            raise UnsupportedError("complex numbers cannot be changed in place")
         if isinstance(value, Missing) or isinstance(old, Missing):
             place.storage.value = value if isinstance(value, Missing) else old
             return

@@ -31,24 +31,11 @@ from basalt_compile.importers.torch.translation import Translation, first_line
 from basalt_compile.importers.torch.weights import STORED, Weights, stored_in
 from basalt_compile.ops import effects, leaves, views
 from basalt_compile.ops.custom_gradients import no_gradient
-from basalt_compile.ops.elementwise import as_node, common_dtype
 from basalt_compile.ops.resetting import starts_at
 from basalt_compile.passes.computation import Check, Computation
 from basalt_compile.passes.effects import choose_mode
 
 _WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-
-
-def _output(translation: Translation, value: Any) -> Value:
-    if isinstance(value, torch.Tensor | Missing):
-        return value if isinstance(value, Missing) else translation.memory.read(value)
-    if not isinstance(value, (int, float, *SYMBOLIC)):
-        return Missing((f"an output is a {type(value).__name__}, not a tensor or a number",))
-    try:
-        number = translation.symbols.number(value)
-    except UnsupportedError as error:
-        return Missing((f"an output: {error}",))
-    return as_node(number, common_dtype([number]))
 
 
 class _Conversion:
@@ -99,7 +86,7 @@ class _Conversion:
         """The last value of each weight that has changed."""
         memory = self._translation.memory
         values = {leaf: memory.read(fake) for leaf, fake in self._held.items()}
-        values |= {leaf: _output(self._translation, value) for leaf, value in assigned.items()}
+        values |= {leaf: self._translation.result(value) for leaf, value in assigned.items()}
         return {leaf: value for leaf, value in values.items() if value is not leaf and isinstance(leaf, Node)}
 
     def computation(self, inputs: Sequence[Node] | None) -> Computation:
@@ -113,9 +100,7 @@ class _Conversion:
         with torch.enable_grad(), shape_settings.patch(backed_size_oblivious=True), translation.running():
             results = interpreter.run(*arguments, enable_io_processing=False)
         returned = list(zip(program.graph_signature.output_specs, results, strict=True))
-        given = [
-            _output(translation, y) for spec, y in returned if spec.kind is OutputKind.USER_OUTPUT and y is not None
-        ]
+        given = [translation.result(y) for spec, y in returned if spec.kind is OutputKind.USER_OUTPUT and y is not None]
         leaf_of = {id(fake): leaf for leaf, fake in self._held.items()}
         assigned = {leaf_of[id(target)]: value for target, value in interpreter.assignments if id(target) in leaf_of}
         assigned |= {self._by_name[str(spec.target)]: y for spec, y in returned if spec.kind in _WRITES}

@@ -111,6 +111,11 @@ class Symbols(dict[Any, Any]):
             return int(expression) if expression.is_Integer else float(expression)
         if expression.is_Symbol:
             raise UnsupportedError("a size depends on data")
+        if expression.is_Piecewise:
+            (value, condition), *rest = expression.args
+            return arithmetic.where(
+                self.truth(condition), _as_node(self[value]), _as_node(self[sympy.Piecewise(*rest)])
+            )
         name, operands = type(expression).__name__, [self[part] for part in expression.args]
         if all(isinstance(operand, int | Symbolic) for operand in operands):
             if name in _ON_SIZES:
@@ -131,6 +136,10 @@ class Symbols(dict[Any, Any]):
         """A number of PyTorch's, symbolic or not."""
         return self[value.node.expr] if isinstance(value, SYMBOLIC) else value
 
+    def knows(self, value: Any) -> bool:
+        """Whether every symbol in a number stands for something."""
+        return bool(value.node.expr.free_symbols <= self.keys())
+
     def truth(self, expression: Any) -> Node:
         """A condition, as a rank-0 bool."""
         return _as_node(self[expression])
@@ -141,3 +150,7 @@ class Symbols(dict[Any, Any]):
         if any(isinstance(size, Node) for size in shape):
             raise UnsupportedError("a size depends on data, or on a named dimension in a way that is not exact")
         return shape
+
+    def node_type(self, tensor: torch.Tensor) -> tuple[Shape, DType]:
+        """The shape and dtype of a tensor's node. That of a complex one has a last axis for the two parts."""
+        return self.shape(tensor) + (2,) * tensor.is_complex(), dtype_of(tensor.dtype.to_real())

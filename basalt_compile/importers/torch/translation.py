@@ -22,11 +22,12 @@ from basalt_compile.errors import BasaltError, ErrorCode, UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.torch import markers
+from basalt_compile.importers.torch.converters import fourier
 from basalt_compile.importers.torch.memory import Memory, Missing, Value
 from basalt_compile.importers.torch.registry import Call, Operator, Rule, rules_for
-from basalt_compile.importers.torch.symbols import SYMBOLIC, Symbols, dtype_of
+from basalt_compile.importers.torch.symbols import SYMBOLIC, Symbols
 from basalt_compile.ops import effects, views
-from basalt_compile.ops.elementwise import cast
+from basalt_compile.ops.elementwise import as_node, cast, common_dtype
 from basalt_compile.passes.computation import Check
 
 aten = torch.ops.aten
@@ -35,7 +36,9 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SETTLED = frozenset(
     ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "generator")
 )
-_TAKES_NODES = re.compile("number|Tensor|^int index$")  # parameters, by type and name, that may depend on data
+_TAKES_NODES = re.compile(
+    "number|Tensor|^int index$|(start|end)$"
+)  # parameters, by type and name, that may depend on data
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -86,10 +89,21 @@ def _written_arguments(operator: Operator, args: Sequence[Any], kwargs: Mapping[
     return tensors_in([given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write])
 
 
+def _is_complex(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    kinds = (getattr(leaf, "dtype", leaf) for leaf in pytree.tree_leaves((args, kwargs)))
+    return operator is aten.polar.default or any(
+        isinstance(x, complex) or (isinstance(x, torch.dtype) and x.is_complex) for x in kinds
+    )
+
+
+def _is_composite(operator: Operator) -> bool:
+    known = torch._C._dispatch_has_kernel(operator.name())
+    return _COMPOSITE in operator.py_kernels or (known and operator.has_kernel_for_dispatch_key(_COMPOSITE))
+
+
 def _pytorchs_decomposition(operator: Operator) -> Rule | None:
     """The composite form comes first, since it is what PyTorch itself differentiates."""
-    known = torch._C._dispatch_has_kernel(operator.name())
-    if _COMPOSITE in operator.py_kernels or (known and operator.has_kernel_for_dispatch_key(_COMPOSITE)):
+    if _is_composite(operator):
         return operator.decompose
     return decomposition_table.get(operator) or getattr(operator, "impl_aten", None)
 
@@ -126,6 +140,26 @@ class Translation(TorchDispatchMode):
         name, inner = (getattr(each, "overloadpacket", each) for each in (outer, operator))
         return Missing((f"{name}{self.place()}: {reason}" + (f" (in its part {inner})" if inner != name else ""),))
 
+    def result(self, value: Any) -> Value:
+        """The present value of a tensor or a number that is returned."""
+        if isinstance(value, torch.Tensor):
+            return (
+                Missing(("a result is complex: return view_as_real of it",))
+                if value.is_complex()
+                else self.memory.read(value)
+            )
+        if not isinstance(value, (int, float, *SYMBOLIC)):
+            return (
+                value
+                if isinstance(value, Missing)
+                else Missing((f"a result is a {type(value).__name__}, not a tensor",))
+            )
+        try:
+            number = self.symbols.number(value)
+        except UnsupportedError as error:
+            return Missing((f"a result: {error}",))
+        return as_node(number, dtypes.FLOAT64 if isinstance(number, float) else common_dtype([number]))
+
     def __torch_dispatch__(
         self, operator: Operator, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -142,15 +176,16 @@ class Translation(TorchDispatchMode):
                 return markers.no_gradient(args[0], [args[1]], f"a backward cannot be imported: {missing.problems[0]}")
         if operator._schema.is_mutable and (functional := _functional(operator)):
             return self._in_place(operator, functional, args, kwargs)
+        if operator.overloadpacket.__name__ not in fourier.CONVERTED and _is_complex(operator, args, kwargs):
+            composite = operator.decompose if _is_composite(operator) else None
+            return self._decompose(operator, [fourier.on_parts(operator), composite], args, kwargs)
         if convert and not any(each.is_out for each in operator._schema.arguments):
             return self._convert(operator, convert, args, kwargs)
         return self._decompose(operator, [decompose, _pytorchs_decomposition(operator)], args, kwargs)
 
     def _query(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """An operator that gives no tensor: a size, a fact for PyTorch's own compiler, or something like `equal`."""
-        if torch.Tag.data_dependent_output in operator.tags:
-            if (decompose := rules_for(operator)[1]) is None:
-                raise UnsupportedError("it gives a Python value that depends on data")
+        if decompose := rules_for(operator)[1]:
             with self:
                 return decompose(*args, **kwargs)
         if operator.namespace not in ("aten", "prim", "prims", "profiler") and not operator._schema.returns:
@@ -170,12 +205,15 @@ class Translation(TorchDispatchMode):
         return number != 0 if value.dtype == dtypes.BOOL else number
 
     def _assert(self, condition: Any, message: str = "an assertion in the model failed") -> None:
-        if isinstance(condition, torch.Tensor):
-            condition = self._item(condition) != 0
-        if condition is not True:
-            with contextlib.suppress(UnsupportedError):  # it is about a size that is missing
-                holds = self.symbols.truth(condition.node.expr) if condition is not False else views.full((), False)
-                self.checks.append(Check(holds, ErrorCode.INVALID_PARAMETER, message))
+        if condition is True:
+            return
+        holds = self.result(condition)
+        if isinstance(holds, Node):
+            self.checks.append(Check(cast(views.reshape(holds, ()), dtypes.BOOL), ErrorCode.INVALID_PARAMETER, message))
+        elif isinstance(condition, torch.Tensor) or self.symbols.knows(condition):  # a missing size is told elsewhere
+            self.checks.append(holds)
+        if isinstance(condition, torch.SymBool):
+            torch._check(condition)  # from which PyTorch works out sizes, as that of x[start : start + 2]
 
     def _in_place(
         self, operator: Operator, functional: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -234,7 +272,7 @@ class Translation(TorchDispatchMode):
         for tensor in tensors_in(result):
             if not any(tensor is argument for argument in given):
                 if args and shares_storage(tensor, args[0]):  # a write through it would be lost
-                    self.memory.write(args[0], missing)
+                    self.memory.storage(args[0]).value = missing
                 self.memory.allocate(tensor, missing)
 
     def _argument(self, value: Any, kind: str) -> Any:
@@ -265,8 +303,9 @@ class Translation(TorchDispatchMode):
             operands = [self._argument(value, kind) for value, kind in zip(args, kinds.values(), strict=False)]
             options = {key: self._argument(value, kinds[key]) for key, value in kwargs.items() if key not in _SETTLED}
             self._keep(call, lambda *operands: convert(call, *operands, **options), operands)
-        except BasaltError as error:
-            self._refuse(operator, args, kwargs, result, self.missing(operator, str(error)))
+        except (BasaltError, TypeError) as error:
+            reason = str(error) if isinstance(error, BasaltError) else f"this form of it is not supported: {error}"
+            self._refuse(operator, args, kwargs, result, self.missing(operator, reason))
         return result
 
     def _keep(self, call: Call, build: Callable[..., Any], operands: Sequence[Any]) -> None:
@@ -275,7 +314,7 @@ class Translation(TorchDispatchMode):
 
         def values(*operands: Any) -> list[Value]:
             if all(0 in self.symbols.shape(tensor) for tensor in call.results):
-                return [views.full(self.symbols.shape(each), 0, dtype_of(each.dtype)) for each in call.results]
+                return [views.full(shape, 0, dtype) for shape, dtype in map(self.symbols.node_type, call.results)]
             built = build(*operands)
             pairs = zip(built if isinstance(built, list | tuple) else [built], call.results, strict=True)
             return [self._conformed(call, node, tensor, tracked) for node, tensor in pairs]
@@ -297,11 +336,11 @@ class Translation(TorchDispatchMode):
         """A converter's result, under the shape and dtype of PyTorch's."""
         if node is None:
             return self.missing(call.operator, "one of its results is not supported")
-        shape = self.symbols.shape(like)
+        shape, dtype = self.symbols.node_type(like)
         if node.count == 1 and node.rank != len(shape):
             node = views.reshape(node, shape)
         node = views.assume_shape(node, shape, f"{call.name}, at the sizes for which PyTorch traced it")
         # `Memory` finds out where a view lies by taking it of positions, whose dtype must stay.
         if not (call.arguments and shares_storage(like, call.arguments[0])):
-            node = cast(node, dtype_of(like.dtype))
+            node = cast(node, dtype)
         return node if tracked or node.dtype.kind != "f" else effects.stop_gradient(node)

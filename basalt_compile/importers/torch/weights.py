@@ -64,7 +64,7 @@ class Weights:
         if (key := _memory(tensor)) not in self._found:
             value: Value
             try:
-                array = array_of(tensor)
+                array = array_of(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
                 trained = key in self._trained
                 value = (
                     parameter(array, name, array.dtype)._node

@@ -38,7 +38,7 @@ def _full(call: Call, *arguments: Any) -> Node:
 def _arange(call: Call, *bounds: Any) -> Node:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     wide = dtypes.FLOAT64 if call.dtype.kind == "f" else dtypes.INT64
-    if not isinstance(start, Node) and (start, step) == (0, 1):
+    if (start, step) == (0, 1):
         return leaves.iota(call.shape[0], wide if call.dtype.kind != "f" else dtypes.computing(call.dtype))
     return leaves.iota(call.shape[0], wide) * operand(step, wide) + operand(start, wide)
 

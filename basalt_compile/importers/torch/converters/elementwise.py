@@ -181,6 +181,8 @@ def _round(call: Call, x: Node, decimals: int = 0) -> Node:
 
 @converter("clamp", "clamp_min", "clamp_max")
 def _clamp(call: Call, x: Node, low: Any = None, high: Any = None) -> Node:
+    if isinstance(low, Node) and isinstance(high, Node):  # where the bounds meet, PyTorch gives the lower no gradient
+        low = where(equal(low, high), stop_gradient(low), low)
     bounds = (None, low) if call.name == "clamp_max" else (low, high)
     return arithmetic.clip(call.working(x), *(None if each is None else _operands(call, each)[0] for each in bounds))
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers.torch.registry import Call, converter
+from basalt_compile.importers.torch.registry import Call, converter, decomposition
 from basalt_compile.ops import activations, arithmetic, effects, indexing, leaves, losses, reductions, views
 from basalt_compile.ops.arithmetic import equal, not_equal, where
 from basalt_compile.ops.custom_gradients import with_gradient
@@ -75,3 +77,28 @@ def _nll(
     total = reductions.sum(weights)
     loss = reductions.sum(terms) / total if reduction == MEAN else _reduced(terms, reduction)
     return [loss, total if reduction != NONE or scores.rank == 1 else total * 0][: len(call.results)]
+
+
+def _reduced_tensor(terms: torch.Tensor, reduction: int) -> torch.Tensor:
+    return terms if reduction == NONE else terms.mean() if reduction == MEAN else terms.sum()
+
+
+@decomposition("multi_margin_loss")
+def _multi_margin(
+    x: torch.Tensor, target: torch.Tensor, p: Any = 1, margin: Any = 1, weight: Any = None, reduction: int = MEAN
+) -> Any:
+    """This and the next differ from PyTorch's decompositions in giving no gradient on the margin, as its kernels do."""
+    rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    terms = (margin - rows.gather(1, labels) + rows).relu() ** p * (torch.arange(rows.shape[1]) != labels)
+    terms = (terms if weight is None else terms * weight.reshape(-1)[labels]).mean(1)
+    return _reduced_tensor(terms.reshape(target.shape), reduction)
+
+
+@decomposition("multilabel_margin_loss")
+def _multilabel_margin(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN) -> Any:
+    rows, labels = torch.atleast_2d(x), torch.atleast_2d(target)
+    listed = (labels < 0).cumsum(1) == 0  # a row's labels end at its first -1
+    named = ((labels[..., None] == torch.arange(rows.shape[1])) & listed[..., None]).any(1)
+    terms = (1 - rows.gather(1, labels * listed)[..., None] + rows[:, None]).relu()
+    terms = torch.where(listed[..., None] & ~named[:, None], terms, 0).sum(1).mean(1)
+    return _reduced_tensor(terms.reshape(x.shape[:-1]), reduction)

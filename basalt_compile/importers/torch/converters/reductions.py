@@ -14,6 +14,7 @@ from basalt_compile.importers.torch.converters.elementwise import log_add_exp
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
 from basalt_compile.ops import arithmetic, indexing, reductions, views
 from basalt_compile.ops.arithmetic import absolute, equal, isnan, where
+from basalt_compile.ops.custom_gradients import with_gradient
 from basalt_compile.ops.effects import stop_gradient
 from basalt_compile.ops.elementwise import as_node, cast
 from basalt_compile.ops.scan import scan
@@ -112,7 +113,15 @@ def _dist(a: torch.Tensor, b: torch.Tensor, order: float = 2) -> torch.Tensor:
 @converter("cdist", "_cdist_forward")
 def _cdist(call: Call, a: Node, b: Node, order: float = 2, mode: Any = None) -> Node:
     gaps = views.expand_dims(call.working(a), -2) - views.expand_dims(call.working(b), -3)
-    return views.full(call.shape, 0, call.dtype) if gaps.count == 0 else vector_norm(gaps, order, (gaps.rank - 1,))
+    if gaps.count == 0:
+        return views.full(call.shape, 0, call.dtype)
+    norm = vector_norm(gaps, order, (gaps.rank - 1,))
+    if order != math.inf:
+        return norm
+    largest = equal(absolute(gaps), views.expand_dims(norm, -1))  # each of which gets the whole gradient
+    return with_gradient(
+        stop_gradient(norm), gaps, lambda g: where(largest, views.expand_dims(g, -1) * arithmetic.sign(gaps), 0)
+    )
 
 
 @decomposition("pdist", "_pdist_forward")
@@ -140,7 +149,7 @@ def _cumprod(call: Call, x: Node, dim: int) -> Node:
 
 @converter("logcumsumexp", "_logcumsumexp")
 def _logcumsumexp(call: Call, x: Node, dim: int) -> Node:
-    return _running(log_add_exp, *with_axis(call.working(x), dim), -math.inf)
+    return _running(log_add_exp, *with_axis(cast(x, dtypes.FLOAT64), dim), -math.inf)
 
 
 @converter("cummax", "cummin")

@@ -16,7 +16,7 @@ from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.importers.torch.converters.elementwise import operand
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
 from basalt_compile.ops import arithmetic, assembly, bits, effects, indexing, leaves, slicing, views
-from basalt_compile.ops.elementwise import cast
+from basalt_compile.ops.elementwise import as_node, cast
 
 aten = torch.ops.aten
 
@@ -64,10 +64,12 @@ def _transpose(call: Call, x: Node, first: int = 0, second: int = -1) -> Node:
 
 
 @converter("slice")
-def _slice(
-    call: Call, x: Node, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
-) -> Node:
+def _slice(call: Call, x: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Node:
     axis = dim % x.rank
+    if isinstance(start, Node) or isinstance(end, Node):  # PyTorch has worked out the length from what is asserted
+        first = as_node(start or 0, dtypes.INT64)
+        places = leaves.iota(call.shape[axis]) * step + arithmetic.where(first < 0, first + x.shape[axis], first)
+        return indexing.take(x, places, axis)
     exact = slicing.slice_range(x, axis, start, end, step)
     if exact.op is not views.SLICE or exact.inputs[0] is not x or exact.shape == call.shape:
         return exact
@@ -148,13 +150,6 @@ def _writing_through(view: Any) -> Any:
 
 for _name in ("slice", "select", "diagonal"):
     decomposition(f"{_name}_scatter")(_writing_through(getattr(aten, _name)))
-
-
-@decomposition("as_strided_scatter")
-def _as_strided_scatter(x: torch.Tensor, source: torch.Tensor, *settings: Any) -> Any:
-    if not x.is_contiguous() or x.storage_offset():  # the settings are in terms of its storage, which a clone lacks
-        return NotImplemented
-    return _writing_through(aten.as_strided)(x, source, *settings)
 
 
 @converter("cat")
