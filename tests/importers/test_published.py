@@ -31,6 +31,14 @@ def test_minilm(rng, tmp_path):
     assert_matches_onnx_runtime(published.minilm(tmp_path), calls)
 
 
+def test_minilm_after_onnx_runtimes_optimiser(rng, tmp_path):
+    optimiser = needs_module("onnxruntime.transformers.optimizer")
+    fused = optimiser.optimize_model(published.minilm(tmp_path), "bert", num_heads=12, hidden_size=384)
+    assert fused.get_fused_operator_statistics()["Attention"] == 6
+    fused.save_model_to_file(str(tmp_path / "fused.onnx"))
+    assert_matches_onnx_runtime(tmp_path / "fused.onnx", [sentences(rng, *size) for size in ((1, 1), (3, 37))])
+
+
 def test_resnet18(rng, tmp_path):
     calls = [[rng.standard_normal((batch, 3, 224, 224), np.float32)] for batch in (1, 3)]
     assert_matches_onnx_runtime(published.resnet18(tmp_path), calls)

@@ -27,9 +27,12 @@ NOT_LEARNED = {
     "BatchNormalization": (3, 4),
     "Clip": (1, 2),
     "DequantizeLinear": (1,),
+    "GatherBlockQuantized": (2,),
+    "GroupQueryAttention": (7, 8),
+    "MatMulNBits": (2, 3),
     "QuantizeLinear": (1,),
     "Resize": (1, 2),
-    "RotaryEmbedding": (1, 2),
+    "RotaryEmbedding": (1, 2, 3),
     "Upsample": (1,),
 }
 
@@ -109,6 +112,7 @@ def _widened(graph: onnx.GraphProto) -> Iterator[tuple[str, Node]]:
     """Weights in 4-bit, 8-bit float and like types, if they are only dequantised, in a type that holds their values."""
     uses = Counter(name for node in loading.all_nodes(graph.node) for name in node.input)
     uses.subtract(name for node in graph.node if node.op_type == "DequantizeLinear" for name in node.input[::2])
+    uses.subtract(name for node in graph.node if node.op_type == "GatherBlockQuantized" for name in node.input[::3])
     for tensor in graph.initializer:
         if uses.get(tensor.name) == 0 and (array := tensors.to_array(tensor)).dtype.name not in dtypes.SUPPORTED:
             yield (
@@ -173,7 +177,9 @@ def convert(
                 inputs[value.name] = _placeholder(value, dims)
         except UnsupportedError as error:
             problems.append(error)
-    scope = Scope(ChainMap(values | inputs), opsets, {(f.domain, f.name, f.overload): f for f in model.functions})
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    stated = {value.name: declared_shape(value) for value in (*graph.input, *graph.output)}
+    scope = Scope(ChainMap(values | inputs), opsets, functions, declared=stated)
     _convert_nodes(scope, needed(graph.node, [value.name for value in graph.output]), problems)
 
     outputs = [scope.read(value.name) for value in graph.output]

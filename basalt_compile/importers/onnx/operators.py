@@ -15,6 +15,7 @@ from basalt_compile.importers.onnx import registry
 
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
 SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+LAYER_NORM_OPSET = 17  # ONNX Runtime's optimisers write the operator into older files too
 
 
 def domain_of(name: str) -> str:
@@ -30,6 +31,8 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 @functools.cache
 def schema_of(domain: str, operator: str, opset: int) -> Any:
     """The standard's definition of an operator in this opset, or None."""
+    if (domain, operator) == ("", "LayerNormalization"):
+        opset = max(opset, LAYER_NORM_OPSET)
     try:
         return defs.get_schema(operator, opset, domain)
     except defs.SchemaError:
@@ -45,8 +48,10 @@ def obstacle(domain: str, operator: str, opset: int) -> str | None:
         return (
             f"opset {opset} is too old: convert the model to opset {OLDEST_OPSET} or later with onnx.version_converter"
         )
-    if not domain and not schema:
+    if not domain and not schema and (defs.has(operator) or not registry.find(domain, operator, opset)):
         return f"opset {opset} has no such operator"
+    if domain == "com.microsoft.nchwc":
+        return "it is laid out for one kind of CPU: have ONNX Runtime save the model at ORT_ENABLE_EXTENDED"
     if registry.find(domain, operator, opset) or (schema and has_body(schema)):
         return None
     return "there is no converter for it"

@@ -19,6 +19,7 @@ Value: TypeAlias = Any  # a Node; a tuple of them for a sequence; None for an ab
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
 
 MAX_FUNCTION_DEPTH = 64
+BODIES_OPSET = 18  # the first in which every activation has a function body
 
 
 def describe(node: onnx.NodeProto) -> str:
@@ -70,6 +71,7 @@ class Scope:
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     depth: int = 0
+    declared: Mapping[str, Sequence[int | str]] = field(default_factory=dict)  # the model's inputs' and outputs' shapes
 
     def read(self, name: str) -> Value:
         """The value with this name; None for the empty name."""
@@ -125,14 +127,15 @@ class Call:
         self._domain = operators.domain_of(node.domain)
         self.opset = scope.opsets.get(self._domain, 1)
         self._schema = operators.schema_of(self._domain, node.op_type, self.opset)
-        self._given = {
+        self.given = {
             attribute.name: scope.attributes[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
             for attribute in node.attribute
             if not attribute.ref_attr_name or attribute.ref_attr_name in scope.attributes
         }
         formal = self._schema.attributes if self._schema else {}
         defaults = {name: entry.default_value for name, entry in formal.items() if entry.default_value.type}
-        self._attributes = defaults | self._given
+        self._attributes = defaults | self.given
+        self.defaults: Mapping[str, Any] = {}  # of an operator that the standard lacks
         self.inputs = [scope.read(name) for name in node.input]
 
     def __getitem__(self, name: str) -> Any:
@@ -140,11 +143,23 @@ class Call:
 
     def get(self, name: str, default: Any) -> Any:
         """An attribute, or `default` if neither the node nor the standard gives it."""
-        return tensors.attribute_value(self._attributes[name]) if name in self._attributes else default
+        if name in self._attributes:
+            return tensors.attribute_value(self._attributes[name])
+        return self.defaults.get(name, default)
 
     def wants(self, output: int) -> bool:
         """Whether the node has this optional output."""
         return output < len(self.node.output) and bool(self.node.output[output])
+
+    def declared_like(self, output: int, operand: int) -> bool:
+        """Whether the model says that an output of the node has the shape of one of its inputs."""
+        shape = self.scope.declared.get(self.node.output[output]) if self.wants(output) else None
+        return bool(shape) and shape == self.scope.declared.get(self.node.input[operand])
+
+    def standard(self, operator: str, x: Node, attributes: Mapping[str, Any]) -> Value:
+        """The result of one of the standard's operators of one input."""
+        node = onnx.helper.make_node(operator, ["x"], ["y"], **attributes)
+        return Scope(ChainMap({"x": x}), {"": BODIES_OPSET}, {}).run([node], ["y"])[0]
 
     def subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Value] = ()) -> list[Value]:
         """The outputs of a graph attribute for these inputs. It sees the outer values, and may be run many times."""
@@ -183,7 +198,7 @@ class Call:
         if function := self.scope.function_for(self.node):
             return self._apply(function)
         if self._schema:
-            operators.check(self.node, self._schema, self._given)
+            operators.check(self.node, self._schema, self.given)
         if (convert := registry.find(self._domain, self.operator, self.opset)) is None:
             return self.expand()
         result = convert(self, *self.inputs)

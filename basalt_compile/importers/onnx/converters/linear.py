@@ -19,7 +19,9 @@ def _matmul(call: Call, a: Node, b: Node) -> Node:
 
 
 @converter("Gemm")
-def _gemm(call: Call, a: Node, b: Node, c: Node | None = None) -> Node:
+def gemm(call: Call, a: Node, b: Node, c: Node | None = None) -> Node:
+    """A product with the node's attributes."""
+
     def operand(x: Node, transposed: int) -> Node:
         return cast(views.swapaxes(x, -1, -2) if transposed and x.rank > 1 else x, dtypes.computing(x.dtype))
 

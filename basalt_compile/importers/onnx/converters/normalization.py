@@ -15,13 +15,14 @@ from basalt_compile.ops.elementwise import cast, in_floats
 from basalt_compile.ops.transcendental import power, sqrt
 
 
-def _wide(x: Node) -> Node:
+def widened(x: Node) -> Node:
+    """`x` in the dtype in which arithmetic is done."""
     return cast(x, dtypes.computing(x.dtype))
 
 
 @converter("BatchNormalization")
 def _batch_norm(call: Call, x: Node, *given: Node) -> list[Node]:
-    gamma, beta, mean, variance = map(_wide, given)
+    gamma, beta, mean, variance = map(widened, given)
     if call.opset < 14 and any(call.node.output[1:]):
         raise UnsupportedError("its training mode is supported from opset 14")
 
@@ -32,10 +33,10 @@ def _batch_norm(call: Call, x: Node, *given: Node) -> list[Node]:
     if not call["training_mode"]:
         # With frozen weights, scale and shift are prepared once, and the kernel before this one applies them.
         scale = gamma / sqrt(variance + call["epsilon"])
-        return [cast(_wide(x) * spread(scale) + spread(beta - mean * scale), x.dtype)]
+        return [cast(widened(x) * spread(scale) + spread(beta - mean * scale), x.dtype)]
     axes, momentum = (0, *range(2, x.rank)), call["momentum"]
-    y = normalization.normalize(_wide(x), axes, call["epsilon"]) * spread(gamma) + spread(beta)
-    measured = reductions.mean(_wide(x), axes), reductions.var(_wide(x), axes)
+    y = normalization.normalize(widened(x), axes, call["epsilon"]) * spread(gamma) + spread(beta)
+    measured = reductions.mean(widened(x), axes), reductions.var(widened(x), axes)
     running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), measured, strict=True)]
     return [cast(y, x.dtype), *(cast(value, given[2].dtype) for value in running)]
 
@@ -46,23 +47,28 @@ def _layer_norm(call: Call, x: Node, gamma: Node, beta: Node | None = None) -> l
     y = normalization.normalize(x, axes, call["epsilon"]) * gamma
     results = [y if beta is None else y + beta]
     if call.wants(1) or call.wants(2):
-        mean, _, variance = normalization.moments(_wide(x), axes)
+        mean, _, variance = normalization.moments(widened(x), axes)
         results += [
             cast(value, tensors.dtype_of(call["stash_type"])) for value in (mean, 1 / sqrt(variance + call["epsilon"]))
         ]
     return results
 
 
+def inverse_rms(x: Node, axis: int, epsilon: float) -> Node:
+    """One over the root of the mean square, along the axes from this one on."""
+    wide = widened(x)
+    return 1 / sqrt(reductions.mean(wide * wide, range(axis, x.rank), keepdims=True) + epsilon)
+
+
 @converter("RMSNormalization")
 def _rms_norm(call: Call, x: Node, gamma: Node) -> Node:
-    axes, wide = range(shapes.as_axis(call["axis"], x.rank, "RMSNormalization"), x.rank), _wide(x)
-    y = wide * (1 / sqrt(reductions.mean(wide * wide, axes, keepdims=True) + call["epsilon"]))
+    y = widened(x) * inverse_rms(x, shapes.as_axis(call["axis"], x.rank, "RMSNormalization"), call["epsilon"])
     return cast(cast(y, x.dtype) * gamma, gamma.dtype)
 
 
 @converter("InstanceNormalization")
 def _instance_norm(call: Call, x: Node, gamma: Node, beta: Node) -> Node:
-    y = normalization.normalize(_wide(x), range(2, x.rank), call["epsilon"])
+    y = normalization.normalize(widened(x), range(2, x.rank), call["epsilon"])
     return cast(y * normalization.per_channel(gamma, x, "scale") + normalization.per_channel(beta, x, "B"), x.dtype)
 
 
@@ -71,7 +77,7 @@ def _group_norm(call: Call, x: Node, gamma: Node, beta: Node) -> Node:
     groups, channels = call["num_groups"], known.fixed(x.shape[1], "the number of channels")
     if call.opset < 21:  # a scale and a bias for each group
         gamma, beta = (slicing.repeat(values, channels // groups) for values in (gamma, beta))
-    return cast(normalization.group_norm(_wide(x), groups, gamma, beta, call["epsilon"]), x.dtype)
+    return cast(normalization.group_norm(widened(x), groups, gamma, beta, call["epsilon"]), x.dtype)
 
 
 @converter("LpNormalization")
