@@ -61,7 +61,11 @@ def test_attention_with_each_kind_of_mask():
 def test_attention_of_a_decoder_with_a_past_and_padding_on_the_left():
     source = model(
         "float[b,s,12] x, int32[b,t] mask, float[2,b,2,p,4] past",
-        ["y, present = ms.Attention<num_heads = 2, unidirectional = 1>(x, w, c, mask, past)"],
+        [
+            "y, present = ms.Attention<num_heads = 2, unidirectional = 1>(x, w, c, mask, past)",
+            "z, same = ms.Attention<num_heads = 2, unidirectional = 1, mask_filter_value = -3.4028234e38>"
+            "(x, w, c, mask, past)",
+        ],
         w=normal(12, 24) / 3,
         c=normal(24),
     )

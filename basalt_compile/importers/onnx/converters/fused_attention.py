@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from basalt_compile.errors import ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
@@ -11,14 +13,15 @@ from basalt_compile.importers.onnx.converters.attention import attend, by_head, 
 from basalt_compile.importers.onnx.converters.shapes import cut
 from basalt_compile.importers.onnx.extensions import REQUIRED, extension, refuse_inputs
 from basalt_compile.importers.onnx.scope import Call
-from basalt_compile.ops import assembly, contraction, leaves, slicing, views
+from basalt_compile.ops import assembly, contraction, leaves, reductions, slicing, views
 from basalt_compile.ops.arithmetic import where
 
 _MASK_FILTER = -10000.0
+_LOWEST = float(np.finfo(np.float32).min)
 
 
-def _padding(call: Call, mask: Node, batch: Size, total: Size) -> Node:
-    """What a padding mask adds to the scores. That is finite, so a query with only padding still attends to it."""
+def _unpadded(mask: Node, batch: Size, total: Size) -> Node:
+    """Which keys are not padding."""
     keys = leaves.iota(total)
     if mask.rank == 1 and mask.shape[0] == 2 * batch:
         ends, starts = map(for_each_item, cut(mask, 0, [batch, batch]))
@@ -29,7 +32,7 @@ def _padding(call: Call, mask: Node, batch: Size, total: Size) -> Node:
         seen = views.expand_dims(mask > 0, (1, 2) if mask.rank == 2 else 1)
     else:
         raise UnsupportedError(f"a padding mask of {mask.rank} axes is not supported")
-    return where(seen, 0, leaves.scalar(call["mask_filter_value"], dtypes.FLOAT32))
+    return seen
 
 
 def _attended(call: Call, q: Node, k: Node, v: Node, past: Size, mask: Node | None, bias: Node | None) -> Node:
@@ -37,8 +40,16 @@ def _attended(call: Call, q: Node, k: Node, v: Node, past: Size, mask: Node | No
     if causal:
         reason = "unidirectional attention needs a new key for each query"
         k, v = (views.assume_shape(x, (*x.shape[:2], past + q.shape[2], x.shape[3]), reason) for x in (k, v))
-    masks = [mask and _padding(call, mask, q.shape[0], k.shape[2]), bias]
-    return joined_heads(attend(q, k, v, masks, offset=past if causal else None, scale=call["scale"] or None))
+    # What padding adds to a score is finite, so a query that sees only padding attends to that.
+    seen, filtered = mask and _unpadded(mask, q.shape[0], k.shape[2]), call["mask_filter_value"]
+    masks = [seen and where(seen, 0, leaves.scalar(filtered, dtypes.FLOAT32)), bias]
+    y = attend(q, k, v, masks, offset=past if causal else None, scale=call["scale"] or None)
+    if causal and seen and filtered == _LOWEST:  # the score that later keys get too, so all keys count alike
+        first = reductions.min(where(seen, leaves.iota(seen.shape[3]), k.shape[2]), 3, keepdims=True)
+        first = views.fit_to(first, (*q.shape[:3], 1), "the mask must have a row for each query")
+        blind = first > views.expand_dims(leaves.iota(q.shape[2]), 1) + past
+        y = where(blind, reductions.mean(v, 2, keepdims=True), y)
+    return joined_heads(y)
 
 
 def _taken(x: Node, axis: int, count: int) -> list[Node]:
