@@ -46,6 +46,7 @@ class Source:
     output_names: Sequence[str] | None
     trains: bool
     examples: Examples | None
+    misread: Mapping[str, list[str]]  # for some inputs, dtypes for which the model's library gives other answers
 
     @property
     def learning_rate(self) -> Node | None:

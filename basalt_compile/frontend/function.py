@@ -286,7 +286,8 @@ class Function:
             arrays = feeds.as_arrays(nodes, self.graph._in_order(positional, named))
             examples = bundle.Examples(arrays, feeds.read_dimensions(nodes, [array.shape for array in arrays]))
         explicit, trains = self._specification.explicit, self.optimizer is not None
-        return bundle.Source(name, self._computation, explicit, self.graph._output_names, trains, examples)
+        misread = self._questions.misread_floats()
+        return bundle.Source(name, self._computation, explicit, self.graph._output_names, trains, examples, misread)
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
         """Take over the state that an export of this function has written. Either all variables change, or none."""

@@ -15,6 +15,8 @@ from basalt_compile.frontend.tensor import derived
 from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import given, leaves, reference
+from basalt_compile.ops.arithmetic import equal
+from basalt_compile.ops.forest import FOREST
 from basalt_compile.ops.given import Kind
 
 Answers = tuple[int, ...]
@@ -94,6 +96,21 @@ class Questions:
             check_column_names(arguments[self._places[node.inputs[0]]], node.attrs["names"])
         answers = self._answers(tuple(_kinds(x, arguments[self._places[x]]) for x in self._tables))
         return None if answers == self._usual else answers
+
+    def misread_floats(self) -> dict[str, list[str]]:
+        """For each input, the floats that the graph as it stands cannot take in place of its own.
+
+        They would be worked on with other roundings, and a threshold or a search for a value can make much of those.
+        """
+        nodes = walk.ordered(self._graph._output_nodes) if self._tables else ()
+        if not any(node.op is FOREST or (node.op is equal and node.inputs[0].dtype.kind == "f") for node in nodes):
+            return {}
+
+        def differs(x: Node, dtype: str) -> bool:
+            kinds = (_kinds(each, np.empty(0, dtype if each is x else each.dtype)) for each in self._tables)
+            return self._answers(tuple(kinds)) != self._usual
+
+        return {str(x.name): [dtype for dtype in ("float16", "float32") if differs(x, dtype)] for x in self._tables}
 
     def graph_for(self, answers: Answers | None) -> Graph:
         """The graph for tables that give these answers."""

@@ -1,5 +1,8 @@
 """Imported models against their libraries, over the dtypes of a table, values on thresholds, and ties."""
 
+import runpy
+import subprocess
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -74,6 +77,21 @@ def test_thresholds_on_scaled_values_hold_in_every_way_of_calling(tmp_path):
         np.testing.assert_allclose(result, wanted, atol=1e-6)
     np.testing.assert_allclose(function(wide), model.predict(wide), atol=1e-6)
     assert "forest" in str(profiled.profile())
+
+
+def test_an_export_has_one_dtype_and_its_wrapper_refuses_another_that_matters(tmp_path):
+    single, imputer = ARRAYS[1], impute.SimpleImputer(missing_values=99.9).fit(ARRAYS[1])
+
+    def exported(dtype):
+        folder = imported(imputer, "transform", dtype=dtype).export(tmp_path / dtype, name="m", max_dims={"batch": 200})
+        subprocess.run(["cc", "-shared", "-fPIC", "m.c", "-lm", "-o", "libm.so"], cwd=folder, check=True)
+        return runpy.run_path(str(folder / "m.py"))["Model"]().run
+
+    np.testing.assert_array_equal(exported("float32")(single), imputer.transform(single))
+    wide = exported("float64")
+    np.testing.assert_array_equal(wide(X), imputer.transform(X))
+    with pytest.raises(Exception, match="dtype='float32'"):
+        wide(single)
 
 
 def named_models():
