@@ -6,6 +6,7 @@ A large weight's update is fused into the product that gives its gradient, which
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Iterable
 
@@ -19,7 +20,7 @@ from basalt_compile.ops.arithmetic import absolute
 from basalt_compile.ops.contraction import CONTRACT
 from basalt_compile.ops.indexing import SCATTER
 
-SMALL = 4096  # elements: tensors up to this size are measured together, since a kernel for each would cost more
+SMALL = 4096  # elements: a tensor up to this size is always measured
 STORING_COST = 3  # an unfused gradient is written, measured and read again
 
 
@@ -60,12 +61,13 @@ def _measured(tensors: list[Node]) -> Node:
 
 def largest(tensors: Iterable[Node], dtype: DType) -> Node:
     """A number that no element of these tensors exceeds in magnitude, but for rounding. It is NaN if one of them is."""
-    bounds, small = [], []
-    for x in dict.fromkeys(tensors):
-        if sizes.estimate(x.count) > SMALL:
-            bounds.append(_from_operands(x) or _measured([x]))
-        elif x.count != 0:
-            small.append(x)
-    if small:
-        bounds.append(_measured(small))
+    filled = [x for x in dict.fromkeys(tensors) if x.count != 0]
+    # Small tensors are measured together, since a kernel for each would cost more. But one that is written into the
+    # joined vector has a kernel of its own, so the gradients of equal layers, which share theirs, are kept out of it.
+    alike = collections.Counter(x.shape for x in filled)
+    joined = [x for x in filled if sizes.estimate(x.count) <= SMALL and alike[x.shape] <= 2]
+    bounds = [_measured(joined)] if joined else []
+    for x in filled:
+        if x not in joined:
+            bounds.append((sizes.estimate(x.count) > SMALL and _from_operands(x)) or _measured([x]))
     return functools.reduce(arithmetic.maximum, bounds or [leaves.scalar(0, dtype)])
