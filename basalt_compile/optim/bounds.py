@@ -20,7 +20,7 @@ from basalt_compile.ops.arithmetic import absolute
 from basalt_compile.ops.contraction import CONTRACT
 from basalt_compile.ops.indexing import SCATTER
 
-SMALL = 4096  # elements: a tensor up to this size is always measured
+SMALL = 8192  # elements: a tensor up to this size fits L1, and is always measured
 STORING_COST = 3  # an unfused gradient is written, measured and read again
 
 
@@ -46,7 +46,9 @@ def _from_operands(x: Node) -> Node | None:
     if x.op is CONTRACT:
         (a, b), batch, depth = x.inputs, x.attrs["batch"], x.attrs["depth"]
         if sizes.estimate(a.count + b.count) < STORING_COST * sizes.estimate(x.count):
-            return reductions.sum(_peaks(a, range(a.rank - depth, a.rank)) * _peaks(b, range(batch, batch + depth)))
+            # Scaled inside its maximum, `a` is read just before the product needs it, and not as the call begins.
+            scaled = a * _peaks(b, range(batch, batch + depth))
+            return reductions.sum(_peaks(scaled, range(a.rank - depth, a.rank)))
     if x.op is SCATTER and x.attrs["combine"] == "add":
         (base, indices, rows), axis = x.inputs, x.attrs["axis"]
         if base is views.zeros_like(base) and sizes.estimate(rows.count) < sizes.estimate(x.count):
