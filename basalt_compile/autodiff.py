@@ -9,6 +9,7 @@ from basalt_compile.graph import walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import arithmetic, assembly, leaves, reductions, scan, views
+from basalt_compile.ops.composite import Composite
 from basalt_compile.ops.scan_gradient import loop_gradient
 
 
@@ -36,7 +37,17 @@ def _total(shares: list[Node]) -> Node:
     return arithmetic.add_all(shares)
 
 
+def _through_parts(op: Composite, node: Node, g: Node) -> Iterable[tuple[Node, Node | None]]:
+    """The shares of a composite's operands, by way of its expansion over stand-ins for them."""
+    stand_ins = {leaves.placeholder("operand", x.shape, x.dtype): x for x in (g, *node.inputs)}
+    seed, *operands = stand_ins
+    shares = zip(node.inputs, pull_back({op.expand(*operands, **node.attrs): seed}, operands), strict=True)
+    return [(x, share and walk.substitute([share], stand_ins)[0]) for x, share in shares]
+
+
 def _shares(node: Node, g: Node) -> Iterable[tuple[Node, Node | None]]:
+    if node.op.gradient is None and isinstance(node.op, Composite):
+        return _through_parts(node.op, node, g)
     if node.op.gradient is None:
         raise UnsupportedError(f"{node.op.name} has no gradient: put stop_gradient around it")
     shares = node.op.gradient(g, node, *node.inputs)

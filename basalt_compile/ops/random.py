@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterable
 from typing import Any
@@ -41,13 +42,28 @@ hash_uniform = elementwise(
 )
 
 
-def uniform(key: Node, shape: Shape) -> Node:
-    """float32 draws in [0, 1). `key` is a rank-0 uint64 state, which each call that draws moves on."""
-    current = effects.with_update(key, key, key + GOLDEN_GAMMA)
-    low, high = (cast(half, dtypes.UINT32) for half in (current, arithmetic.right_shift(current, 32)))
+def advanced(key: Node) -> Node:
+    """The value of a rank-0 uint64 state, which each call that needs it moves on."""
+    return effects.with_update(key, key, key + GOLDEN_GAMMA)
+
+
+def draws(key: Node, shape: Shape) -> Node:
+    """The float32 draws in [0, 1) that one value of a key gives."""
+    low, high = (cast(half, dtypes.UINT32) for half in (key, arithmetic.right_shift(key, 32)))
     return hash_uniform(
         views.reshape(leaves.iota(sizes.product(shape), dtypes.UINT32), shapes.as_shape(shape)), low, high
     )
+
+
+def draws_reference(key: Array, shape: tuple[int, ...]) -> Any:
+    """The meaning of `draws`."""
+    positions = np.arange(math.prod(shape)).astype(np.uint32).reshape(shape)
+    return _uniform_reference(positions, key.astype(np.uint32), (key >> 32).astype(np.uint32))
+
+
+def uniform(key: Node, shape: Shape) -> Node:
+    """float32 draws in [0, 1), which differ in each call. `key` is a rank-0 uint64 state."""
+    return draws(advanced(key), shape)
 
 
 def keys_in(nodes: Iterable[Node]) -> list[Node]:
