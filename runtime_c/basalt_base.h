@@ -14,6 +14,8 @@
 #define ALIGNED __attribute__((aligned(64)))
 #define UNROLLED _Pragma("GCC unroll 8")
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable()) /* an index that is not negative divides faster */
+#pragma GCC diagnostic ignored "-Wunused-parameter" /* a kernel has the sizes that its plan mentions, used or not */
 #else
 #define INLINE static inline
 #define HELPER static
@@ -21,6 +23,7 @@
 #define ALIGNED
 #define UNROLLED
 #define PREFETCH(address) ((void)(address))
+#define ASSUME(fact) ((void)(fact))
 #endif
 
 /* A value that is computed twice must have the same bits, so a multiply and an add are fused only on request. */

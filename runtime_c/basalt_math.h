@@ -126,6 +126,13 @@ INLINE vec vec_erf(vec x)
     return with_sign_of(x, vec_select(vec_below(size, 1), vec_fma(size, p, size), large));
 }
 
+/* 2^r, for |r| <= 1/2. */
+INLINE vec power_of_two(vec r)
+{
+    const vec p = horner(horner(vec_splat(1.5326471e-4f), r, 1.3390806e-3f), r, 9.618506e-3f);
+    return horner(horner(horner(horner(p, r, 0.0555036f), r, 0.24022648f), r, 0.6931472f), r, 1);
+}
+
 /* The normal distribution's tail beyond t is 2^(a polynomial) for t up to 6. Past that it is under 1e-9, and taken as 0. */
 INLINE vec normal_tail(vec size)
 {
@@ -134,11 +141,9 @@ INLINE vec normal_tail(vec size)
     q = horner(horner(horner(q, t, -0.00032686908f), t, 0.0072884737f), t, -0.052633975f);
     q = horner(horner(horner(q, t, -0.4591689f), t, -1.1511092f), t, -1);
     const vec biased = vec_plus(q, ROUNDER + 127), n = vec_plus(biased, -(ROUNDER + 127)), r = vec_subtract(q, n);
-    vec p = horner(horner(vec_splat(1.5326471e-4f), r, 1.3390806e-3f), r, 9.618506e-3f); /* 2^r, |r| <= 1/2 */
-    p = horner(horner(horner(horner(p, r, 0.0555036f), r, 0.24022648f), r, 0.6931472f), r, 1);
     /* 2^n is in range, so one factor will do. */
     const vec power = vec_from_bits(ivec_shift_left(bits_of(biased), 23));
-    return vec_multiply(p, vec_select(vec_less(vec_splat(6), size), vec_splat(0), power));
+    return vec_multiply(power_of_two(r), vec_select(vec_less(vec_splat(6), size), vec_splat(0), power));
 }
 
 INLINE vec vec_normal_cdf(vec x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import assembly, leaves
-from basalt_compile.ops.lowered import PACK, PREPARED
+from basalt_compile.ops.lowered import PACK, PREPARED, producer
 from basalt_compile.passes.access import Access, is_literal
 from basalt_compile.schedule.groups import Group, Member
 
@@ -27,7 +27,7 @@ def _origin(node: Node) -> Node:
 
 
 def _op_name(node: Node) -> str:
-    return node.op.name.removeprefix("tiled_")
+    return producer(node).op.name.removeprefix("tiled_")
 
 
 def short_name(node: Node) -> str:

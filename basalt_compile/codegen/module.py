@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import string
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from basalt_compile.codegen import describe, forest, loop, methods, spelling, standalone  # noqa: F401
-from basalt_compile.codegen.kernel import Plan, Site
-from basalt_compile.codegen.rendering import amalgamate, indented, render
+from basalt_compile.codegen import describe
+from basalt_compile.codegen.rendering import amalgamate, indented, render, spelled
 from basalt_compile.codegen.slices import Sliced, slice_step, window_offset
 from basalt_compile.graph import sizes, validation
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.kernels import plan_kernel, spelling
+from basalt_compile.kernels.plan import Helper, Plan
+from basalt_compile.kernels.site import Site
 from basalt_compile.passes.access import is_literal
 from basalt_compile.schedule import Schedule
 from basalt_compile.schedule.chains import Chain
@@ -24,7 +25,7 @@ from basalt_compile.schedule.loops import Transfer
 from basalt_compile.schedule.memory import Temporary
 from basalt_compile.targets import Target
 
-KERNEL_HEADERS = [f"basalt_{name}.h" for name in ("scalar", "math", "gelu", "tile", "zeros", "sparse")]
+ELEMENTWISE_HEADERS = ("basalt_scalar.h", "basalt_math.h", "basalt_gelu.h")
 SHARED_PHASE_WORK = 1 << 17  # a phase with less stays on the calling thread
 SHARED_CALL_WORK = 1 << 20  # and so does every phase of a call with less
 # The compiler's effort is counted in bytes of tiles and routines, which have few loops to optimise.
@@ -33,25 +34,21 @@ UNIT_EFFORT = 30_000  # less does not pay for another run of the compiler
 
 
 @dataclass(frozen=True)
-class CFunction:
-    """A kernel, or a function that kernels call."""
+class Kernel:
+    """A plan as a C function. Its names and its title are those of its first use."""
 
+    plan: Plan
     name: str
     title: str
     parameters: str
     body: str
-
-    @functools.cached_property
-    def calls(self) -> list[str]:
-        """The names that it calls, in order."""
-        return re.findall(r"\w+(?=\()", self.body)
 
 
 @dataclass(frozen=True)
 class Step:
     """One place where a kernel is called. In a loop, its figures are the totals of all `runs`."""
 
-    kernel: CFunction
+    kernel: Kernel
     group: Group
     layer: str
     title: str
@@ -92,13 +89,26 @@ class _Draft:
     deepest: int = 0  # the most loops around a step
 
 
-def _plan(site: Site) -> Plan:
-    group, node = site.group, site.group.members[0].node
-    if group.contraction:
-        return methods.plan_product(site)
-    if node.op.family is Family.STANDALONE:
-        return standalone.PLANNERS[node.op](site, node)
-    return standalone.plan_fill(site) if group.closed else loop.plan_loop(site)
+class _Phase(NamedTuple):
+    """The arguments of `next_phase`; see runtime_c/basalt_base.h."""
+
+    tasks: Sequence[str]
+    links: int
+    slices: str
+    borders: int
+    shared: str
+
+
+class _Repeat(NamedTuple):
+    """A loop over the steps from `first` up to `end`, and the copies around it."""
+
+    body: Sequence[_Phase | _Repeat]
+    depth: int
+    length: str
+    first: int
+    end: int
+    before: Sequence[tuple[str, str, str]]
+    after: Sequence[tuple[str, str, str]]
 
 
 def _worth_sharing(work: Size, least: int, size: spelling.Sizes) -> str:
@@ -112,8 +122,8 @@ class Module:
         self.target, self.exported = target, exported
         self.size = spelling.Sizes()
         self.stored: dict[Node, int] = {}
-        self.helpers: dict[str, str] = {}
-        self.kernels: dict[str, CFunction] = {}  # by their text, without the names of their buffers
+        self.helpers: dict[Helper, str] = {}
+        self.kernels: dict[Hashable, Kernel] = {}  # by their plans and the types of their parameters
         self.routines: list[Routine] = []
 
     def _address(self, home: Home, offsets: Mapping[Temporary, str], chain: Chain | None = None) -> str:
@@ -131,33 +141,42 @@ class Module:
         offset = self.size.index([(f"{turn} % 2" if home.alternates else turn, home.stride)], home.start)
         return f"((char *){base} + ({offset}))"
 
-    def _step(self, site: Site, phase: int, runs: Size, offsets: Mapping[Temporary, str]) -> tuple[Step, Plan]:
-        group, chain, plan = site.group, site.chain, _plan(site)
-        sliced = slice_step(chain, chain.link(group), plan, self.size) if chain else None
-        for name, helper in plan.helpers.items():
-            if name not in self.helpers:
-                self.helpers[name] = indented(render(f"kernels/{helper.template}.c.j2", name=name, **helper.values))
-        body = indented(render(f"kernels/{plan.template}.c.j2", **plan.values), 1)
-        used = set(re.findall(r"\w+", body))
-        declared = {"task": ("isize task", sliced.task if sliced else "task")}
-        for home, pointer in site.pointers.items():
-            kind = f"{'' if pointer.written else 'const '}{pointer.type} *"
-            declared[pointer.name] = (
-                f"{kind}restrict {pointer.name}",
-                f"({pointer.type} *){self._address(home, offsets, chain)}{f' + {pointer.start}' * bool(pointer.start)}",
-            )
-        declared |= {name: (f"isize {name}", f"frame->{name}") for name in self.size.identifiers.values()}
-        needed = [pair for name, pair in declared.items() if name in used]
-        parameters, layer = ", ".join(parameter for parameter, _ in needed), describe.layer(group)
+    def _kernel(self, site: Site, plan: Plan, title: str, dimensions: Sequence[str]) -> Kernel:
+        """The function for a plan, which is rendered only the first time."""
+        pointers = site.pointers.values()
+        types = tuple(f"{'' if each.written else 'const '}{spelling.c_type(each.node.dtype)}" for each in pointers)
+        if (key := (plan, types, *dimensions)) not in self.kernels:
+            self.helpers |= {each: indented(spelled(each)) for each in plan.helpers if each not in self.helpers}
+            # Only parameters end in an underscore and a number.
+            stems = (spelling.word(describe.short_name(each.node), "tensor") for each in pointers)
+            names = {
+                each.placeholder: f"{stem}_{at}" for at, (each, stem) in enumerate(zip(pointers, stems, strict=True))
+            }
+            buffers = (f"{kind} *restrict {name}" for kind, name in zip(types, names.values(), strict=True))
+            parameters = ", ".join(["isize task", *buffers, *(f"isize {name}" for name in dimensions)])
+            words = [
+                f"k{len(self.kernels)}",
+                spelling.word(describe.layer(site.group), ""),
+                *describe.operations(site.group),
+            ]
+            body = indented(string.Template(spelled(plan)).substitute(names), 1)
+            self.kernels[key] = Kernel(plan, "_".join(filter(None, words)), title, parameters, body)
+        return self.kernels[key]
+
+    def _step(self, site: Site, phase: int, runs: Size, offsets: Mapping[Temporary, str]) -> Step:
+        group, chain, plan, layer = site.group, site.chain, plan_kernel(site), describe.layer(site.group)
         title = f"{layer}: {describe.formula(group)}" if layer else describe.formula(group)
-        name = "_".join(filter(None, [f"k{len(self.kernels)}", spelling.word(layer, ""), *describe.operations(group)]))
-        numbered = {pointer.name: f"_{index}" for index, pointer in enumerate(site.pointers.values())}
-        unnamed = re.sub(r"\w+_\d+\b", lambda word: numbered.get(word[0], word[0]), f"{parameters}\n{body}")
-        kernel = self.kernels.setdefault(unnamed, CFunction(name, title, parameters, body))
+        dimensions = sorted(site.size.used)
+        sliced = slice_step(chain, chain.link(group), plan.tasks, self.size) if chain else None
+        buffers = (
+            f"({spelling.c_type(each.node.dtype)} *){self._address(home, offsets, chain)}{f' + {each.start}' * bool(each.start)}"
+            for home, each in site.pointers.items()
+        )
+        arguments = [sliced.task if sliced else "task", *buffers, *dimensions]
         tasks = chain.slices * sliced.tasks if chain and sliced else plan.tasks
         tasks, work, flops = (runs * figure for figure in (tasks, plan.work, plan.flops))
-        arguments = [argument for _, argument in needed]
-        return Step(kernel, group, layer, title, phase, arguments, tasks, work, flops, runs, sliced), plan
+        kernel = self._kernel(site, plan, title, dimensions)
+        return Step(kernel, group, layer, title, phase, arguments, tasks, work, flops, runs, sliced)
 
     def _transfers(self, transfers: Sequence[Transfer], draft: _Draft) -> list[tuple[str, str, str]]:
         return [
@@ -166,35 +185,33 @@ class Module:
             if each.bytes != 0
         ]
 
-    def _phases(self, schedule: Schedule, draft: _Draft, depth: int = 0, runs: Size = 1) -> Iterator[dict[str, Any]]:
+    def _phases(self, schedule: Schedule, draft: _Draft, depth: int = 0, runs: Size = 1) -> Iterator[_Phase | _Repeat]:
         """What the routine's template needs for each phase, or for the loop in its place."""
         for groups in schedule.phases:
             first = len(draft.steps)
             if repeated := schedule.loops.get(groups[0]):
                 draft.deepest = max(draft.deepest, depth + 1)
-                yield {
-                    "body": list(self._phases(repeated.step, draft, depth + 1, runs * repeated.length)),
-                    "depth": depth,
-                    "length": self.size(repeated.length),
-                    "first": first,
-                    "end": len(draft.steps),
-                    "before": self._transfers(repeated.wiring.before, draft),
-                    "after": self._transfers(repeated.wiring.after, draft),
-                }
-            else:
-                phase = draft.steps[-1].phase + 1 if draft.steps else 0
-                chain, effort = schedule.chains.get(groups[0]), sum(group.effort for group in groups) or 1
-                sites = [Site(group, schedule, self.target, self.size, group.effort / effort) for group in groups]
-                planned = [self._step(site, phase, runs, draft.offsets) for site in sites]
-                draft.steps += [step for step, _ in planned]
-                draft.widest = max(draft.widest, len(groups))
-                yield {
-                    "tasks": [self.size((step.sliced or plan).tasks) for step, plan in planned],
-                    "links": len(chain.links) if chain else 0,
-                    "slices": self.size(chain.slices if chain else 0),
-                    "borders": hex(sum(1 << index for index in chain.borders() if index < 32)) if chain else 0,
-                    "shared": _worth_sharing(sum(plan.work for _, plan in planned), SHARED_PHASE_WORK, self.size),
-                }
+                body = list(self._phases(repeated.step, draft, depth + 1, runs * repeated.length))
+                before, after = (
+                    self._transfers(each, draft) for each in (repeated.wiring.before, repeated.wiring.after)
+                )
+                yield _Repeat(body, depth, self.size(repeated.length), first, len(draft.steps), before, after)
+                continue
+            phase = draft.steps[-1].phase + 1 if draft.steps else 0
+            chain, effort = schedule.chains.get(groups[0]), sum(group.effort for group in groups) or 1
+            sites = (
+                Site(each, schedule, self.target, spelling.Sizes(self.size), each.effort / effort) for each in groups
+            )
+            steps = [self._step(site, phase, runs, draft.offsets) for site in sites]
+            draft.steps += steps
+            draft.widest = max(draft.widest, len(groups))
+            yield _Phase(
+                tasks=[self.size((step.sliced or step.kernel.plan).tasks) for step in steps],
+                links=len(chain.links) if chain else 0,
+                slices=self.size(chain.slices if chain else 0),
+                borders=sum(1 << index for index in chain.borders() if index < 32) if chain else 0,
+                shared=_worth_sharing(sum(step.kernel.plan.work for step in steps), SHARED_PHASE_WORK, self.size),
+            )
 
     def add(self, name: str, schedule: Schedule, *, flush: bool = False) -> Routine:
         """Add the routine that runs a schedule. With `flush`, it takes subnormals as zero."""
@@ -234,14 +251,14 @@ class Module:
         self.routines.append(Routine(name, schedule, dimensions, steps, text))
         return self.routines[-1]
 
-    def _unit(self, defined: Sequence[CFunction], *, whole: bool, main: bool) -> str:
-        called = {name for kernel in defined for name in kernel.calls}
+    def _unit(self, defined: Sequence[Kernel], *, whole: bool, main: bool) -> str:
+        helpers = dict.fromkeys(helper for kernel in defined for helper in kernel.plan.helpers)
         return render(
             "program.c.j2",
             target=self.target,
-            headers=amalgamate(*KERNEL_HEADERS),
+            headers=amalgamate(*ELEMENTWISE_HEADERS, *sorted({kernel.plan.header for kernel in defined})),
             linkage="static" if whole else '__attribute__((visibility("hidden")))',
-            helpers=[text for name, text in self.helpers.items() if name in called],
+            helpers=[self.helpers[helper] for helper in helpers],
             declared=list(self.kernels.values()) if main and not whole else [],
             kernels=defined,
             routines=self.routines if main else [],
@@ -253,19 +270,15 @@ class Module:
 
     def units(self, most: int) -> list[str]:
         """The program as up to `most` files that compile side by side. Kernels that share tiles stay together."""
-
-        def last_tile(kernel: CFunction) -> list[str]:
-            return [name for name in kernel.calls if name.startswith("tile_")][-1:]
-
-        kernels = sorted(self.kernels.values(), key=last_tile)
+        kernels = sorted(self.kernels.values(), key=lambda kernel: [each.name for each in kernel.plan.helpers[-1:]])
         starts, total, unused = [], sum(len(routine.text) for routine in self.routines), dict(self.helpers)
         for kernel in kernels:
             starts.append(total)
-            total += KERNEL_EFFORT * len(kernel.body) + sum(len(unused.pop(name, "")) for name in kernel.calls)
+            total += KERNEL_EFFORT * len(kernel.body) + sum(len(unused.pop(each, "")) for each in kernel.plan.helpers)
         count = max(min(most, total // UNIT_EFFORT), 1)
         if count == 1:
             return [self.source()]
-        shares: list[list[CFunction]] = [[] for _ in range(count)]
+        shares: list[list[Kernel]] = [[] for _ in range(count)]
         for kernel, start in zip(kernels, starts, strict=True):
             shares[start * count // total].append(kernel)
         return [self._unit(share, whole=False, main=index == 0) for index, share in enumerate(shares)]

@@ -10,8 +10,9 @@ from typing import Any
 
 import jinja2
 
-from basalt_compile.codegen import spelling
 from basalt_compile.codegen.bytecode import CheckedBytecode
+from basalt_compile.kernels import spelling
+from basalt_compile.kernels.plan import Helper, Plan
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries these two folders inside the package; a checkout has them beside it.
@@ -50,12 +51,20 @@ def _environment() -> jinja2.Environment:
         bytecode_cache=CheckedBytecode(settings=Path(__file__).read_bytes()),
     )
     environment.filters["comment"] = spelling.comment
+    environment.filters["spelled"] = spelled
+    environment.globals["zip"] = zip
     return environment
 
 
 def render(template: str, /, **values: Any) -> str:
     """A file of templates/, filled in."""
     return _environment().get_template(template).render(values)
+
+
+def spelled(plan: Plan | Helper) -> str:
+    """The C of a plan or a helper, whose template sees its attributes."""
+    values = {name: getattr(plan, name) for name in dir(plan) if not name.startswith("_")}
+    return render(f"kernels/{plan.template}.c.j2", **values)
 
 
 def indented(code: str, depth: int = 0) -> str:

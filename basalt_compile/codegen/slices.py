@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from basalt_compile.codegen.kernel import Plan
-from basalt_compile.codegen.spelling import Sizes
 from basalt_compile.graph import sizes
 from basalt_compile.graph.sizes import Size
+from basalt_compile.kernels.spelling import Sizes
 from basalt_compile.schedule.chains import Chain, Link
 from basalt_compile.schedule.homes import Slotted
-from basalt_compile.schedule.lines import Cut
 
 
 @dataclass(frozen=True)
@@ -23,11 +21,10 @@ class Sliced:
     task: str
 
 
-def slice_step(chain: Chain, link: Link, plan: Plan, size: Sizes) -> Sliced:
-    """The step for a link. Where a task of its kernel takes several lines, those count as one."""
-    span, height = link.span, chain.band // plan.lines_per_task
-    cut = Cut(link.cut.items, sizes.ceil_divide(link.cut.lines, plan.lines_per_task))
-    each, count = plan.tasks // cut.parts, span.length(height)
+def slice_step(chain: Chain, link: Link, tasks: Size, size: Sizes) -> Sliced:
+    """The step for a link whose kernel has so many tasks."""
+    span, height, cut = link.span, chain.band, link.cut
+    each, count = tasks // cut.parts, span.length(height)
     item, band, line, part = size.digits("task", (cut.items, chain.bands, count, each))
     constants = [("item", item), ("band", band)]
     constants.append(("line", size.index([("band", span.scale * height), (line, 1)], span.low)))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from basalt_compile.codegen import spelling
 from basalt_compile.codegen.rendering import amalgamate, render
 from basalt_compile.errors import ErrorCode
 from basalt_compile.exporting import answers, names, state, trials, weights
@@ -16,6 +15,7 @@ from basalt_compile.exporting.bundle import Bundle, Entry
 from basalt_compile.graph import sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
+from basalt_compile.kernels import spelling
 from basalt_compile.schedule.memory import ALIGNMENT
 
 # In the first line of each text, which tells a later export that it may replace the file.

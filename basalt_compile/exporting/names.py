@@ -8,8 +8,8 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from basalt_compile.codegen import spelling
 from basalt_compile.errors import ParameterError
+from basalt_compile.kernels import spelling
 
 # NAME.h and NAME.py would hide these from whatever is built or run in their folder.
 _LIBRARIES = frozenset(

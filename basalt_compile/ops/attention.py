@@ -250,6 +250,8 @@ def attention(
     x, how = _prepared(q, k, v, mask, bias, offset if causal else None, scale)
     y = attend(x, how)
     if key is not None and random.check_probability(dropout):
-        y = effects.by_mode(attend(x._replace(key=random.advanced(key)), how._replace(dropout=float(dropout))), y, switch)
+        y = effects.by_mode(
+            attend(x._replace(key=random.advanced(key)), how._replace(dropout=float(dropout))), y, switch
+        )
     y = views.reshape(y, y.shape[-max(q.rank, k.rank, v.rank) :])
     return cast(y, dtypes.floating(dtypes.promote(q.dtype, k.dtype, v.dtype)))

@@ -2,16 +2,44 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from basalt_compile.graph import sizes
-from basalt_compile.graph.dtypes import Array, DType
+from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.shapes import Shape
-from basalt_compile.ops.contraction import contract_reference
+from basalt_compile.graph.sizes import Size
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Standalone(Op):
+    """A standalone primitive that takes any strides after its first `dense` operands, or has several `results`."""
+
+    dense: int | None = None  # None for all
+    results: Callable[[Node], Sequence[tuple[Shape, DType]]] | None = None
+
+
+def with_results(name: str, results: Callable[[Node], Sequence[tuple[Shape, DType]]], dense: int | None) -> Standalone:
+    """Declare a primitive that has no value of its own, but a `RESULT` for each shape and dtype that it lists."""
+    return Standalone(name, Family.STANDALONE, lambda *_, **__: ((), dtypes.BOOL), dense=dense, results=results)
+
+
+RESULT = Op("result", Family.STANDALONE, infer=lambda node, index: node.op.results(node)[index])
+
+
+def results_of(node: Node) -> list[Node]:
+    """The results of a node, if it has several; or else none."""
+    listed = node.op.results(node) if isinstance(node.op, Standalone) and node.op.results else ()
+    return [RESULT.make(node, index=index) for index in range(len(listed))]
+
+
+def producer(node: Node) -> Node:
+    """The node of which this is a result; or else itself."""
+    return node.inputs[0] if node.op is RESULT else node
 
 
 def _packed(b: Node, batch: int, depth: int, width: int) -> tuple[Shape, DType]:
@@ -19,30 +47,13 @@ def _packed(b: Node, batch: int, depth: int, width: int) -> tuple[Shape, DType]:
     return (*b.shape[:batch], panels, *b.shape[batch : batch + depth], width), b.dtype
 
 
-def _pack_reference(b: Array, batch: int, depth: int, width: int) -> Array:
-    leading, columns = b.shape[: batch + depth], math.prod(b.shape[batch + depth :])
-    padded = np.pad(b.reshape(*leading, columns), [(0, 0)] * len(leading) + [(0, -columns % width)])
-    return np.moveaxis(padded.reshape(*leading, -(-columns // width), width), -2, batch)
-
-
-def _tiled_reference(
-    a: Array, b: Array, *_: Array, batch: int, depth: int, columns: Any, tile: Any, packed: bool
-) -> Any:
-    if packed:
-        rows = np.moveaxis(b, batch, -2)
-        b = rows.reshape(*rows.shape[:-2], rows.shape[-2] * rows.shape[-1])[..., : math.prod(columns)]
-    return contract_reference(a, b.reshape(*b.shape[:-1], *columns), batch, depth)
-
-
-# [batch, depth, columns] as [batch, panels, depth, width], the last panel padded with zeros. It takes any strides.
-PACK = Op("pack", Family.STANDALONE, _packed, _pack_reference)
-# A contraction with its tile chosen. The right operand is `packed`, or else [batch, depth, consecutive columns].
-# A third operand, [batch, 0 or 1, panels, depth, width], is a packed copy that only some calls make, and read instead.
-TILED = Op(
+# [batch, depth, columns] as [batch, panels, depth, width], the last panel padded with zeros.
+PACK = Standalone("pack", Family.STANDALONE, _packed, dense=0)
+# A contraction with its `method` chosen. The right operand is packed, or else [batch, depth, consecutive columns].
+PRODUCT = Op(
     "tiled_matmul",
     Family.CONTRACTION,
-    infer=lambda a, *_, batch, depth, columns, tile, packed: (a.shape[: a.rank - depth] + columns, a.dtype),
-    reference=_tiled_reference,
+    infer=lambda a, b, batch, depth, columns, method: (a.shape[: a.rank - depth] + columns, a.dtype),
 )
 # What a program computes from frozen values ahead of its calls.
 PREPARED = Op("prepared", Family.LEAF, infer=lambda name, shape, dtype: (shape, dtype), unique=True)
@@ -75,23 +86,34 @@ def _to_winograd_shape(x: Node, side: int) -> tuple[Shape, DType]:
     return ((side + 2) ** 2, x.shape[0], *((length - 2) // side for length in x.shape[1:3]), x.shape[3]), x.dtype
 
 
-def _to_winograd_reference(x: Array, side: int) -> Any:
-    tiles = np.lib.stride_tricks.sliding_window_view(x, (side + 2, side + 2), (1, 2))[:, ::side, ::side]
-    places = np.einsum("pi,qj,nyxcij->pqnyxc", WINOGRAD[side].input, WINOGRAD[side].input, tiles)
-    return places.reshape((side + 2) ** 2, *places.shape[2:])
-
-
-def _from_winograd_reference(x: Array, side: int) -> Any:
-    places = x.reshape(side + 2, side + 2, *x.shape[1:])
-    tiles = np.einsum("ip,jq,pqnyxc->nyixjc", WINOGRAD[side].output, WINOGRAD[side].output, places)
-    return tiles.reshape(x.shape[1], x.shape[2] * side, x.shape[3] * side, x.shape[4])
-
-
-# From [batch, height, width, channels] to [places, batch, tiles down, tiles across, channels], and back.
-TO_WINOGRAD = Op("to_winograd", Family.STANDALONE, _to_winograd_shape, _to_winograd_reference)
-FROM_WINOGRAD = Op(
+# From [batch, height, width, channels] to [places, batch, tiles down, tiles across, channels].
+TO_WINOGRAD = Op("to_winograd", Family.STANDALONE, _to_winograd_shape)
+# And back. For tiles that it must convolve directly, it also takes the image, the largest magnitude in each of its
+# pixels, and the filter. Results beyond `lengths` are never read.
+FROM_WINOGRAD = Standalone(
     "from_winograd",
     Family.STANDALONE,
-    infer=lambda x, side: ((x.shape[1], x.shape[2] * side, x.shape[3] * side, x.shape[4]), x.dtype),
-    reference=_from_winograd_reference,
+    infer=lambda x, *_, side, lengths: ((x.shape[1], x.shape[2] * side, x.shape[3] * side, x.shape[4]), x.dtype),
+    dense=3,
 )
+
+
+def _heads_inside(x: Node, width: Size) -> Shape:
+    """[..., heads, positions, _] as [..., positions, heads, width], which is how the layers around attention lie."""
+    return (*x.shape[:-3], x.shape[-2], x.shape[-3], width)
+
+
+def _attended(node: Node) -> list[tuple[Shape, DType]]:
+    q, _, v, *_ = node.inputs
+    return [(_heads_inside(q, v.shape[-1]), q.dtype), ((*q.shape[:-1], 2), q.dtype)]
+
+
+def _attention_gradients(node: Node) -> list[tuple[Shape, DType]]:
+    q, k, v = (_heads_inside(x, x.shape[-1]) for x in node.inputs[3:6])
+    return [(shape, node.inputs[0].dtype) for shape in (q, (node.attrs["parts"], *k), (node.attrs["parts"], *v))]
+
+
+# `ATTENTION` as a kernel. It also gives each query's largest score, and what its exponentials are multiplied by.
+ATTEND = with_results("attend", _attended, dense=0)
+# From a gradient, those two results and the same operands: the gradient of q, and `parts` terms of those of k and v.
+ATTEND_BACKWARD = with_results("attend_backward", _attention_gradients, dense=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import assembly, views
-from basalt_compile.ops.lowered import PACK
+from basalt_compile.ops.lowered import Standalone
 from basalt_compile.passes.access import Accesses
 from basalt_compile.passes.computation import Computation, Options
 
@@ -14,6 +14,8 @@ def insert_copies(computation: Computation, options: Options) -> Computation:
     accesses = Accesses()
 
     def readable(x: Node, dense: bool) -> Node:
+        if x.op is views.BROADCAST and not dense:
+            return x.with_inputs([readable(x.inputs[0], dense)])
         access = accesses[x]
         virtual = access.source.op.family is Family.VIRTUAL
         return assembly.copy(x) if virtual or (dense and not access.layout.is_contiguous) else x
@@ -22,8 +24,9 @@ def insert_copies(computation: Computation, options: Options) -> Computation:
         if node.op.family is Family.VIEW and accesses[node].source is node:
             return node.with_inputs([assembly.copy(node.inputs[0])])
         if node.op.family in (Family.CONTRACTION, Family.STANDALONE):
-            dense = node.op.family is Family.STANDALONE and node.op is not PACK
-            return node.with_inputs([readable(x, dense) for x in node.inputs])
+            leading = node.op.dense if isinstance(node.op, Standalone) else None
+            dense = node.inputs[:leading] if node.op.family is Family.STANDALONE else ()
+            return node.with_inputs([readable(x, index < len(dense)) for index, x in enumerate(node.inputs)])
         return node
 
     return computation.rewritten(rule)

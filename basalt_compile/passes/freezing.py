@@ -7,7 +7,7 @@ from collections.abc import Callable
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import leaves
-from basalt_compile.ops.lowered import PREPARED
+from basalt_compile.ops.lowered import PREPARED, results_of
 from basalt_compile.passes.computation import Computation, Options
 
 MAX_GROWTH = 16  # a kept result has at most this many times the elements of its sources; packing pads that much
@@ -26,7 +26,7 @@ class _Sources(dict[Node, int | None]):
         return self[root]
 
     def _count(self, node: Node) -> int | None:
-        if node.op is leaves.INPUT or node in self.written or walk.dimension_names([node]):
+        if node.op is leaves.INPUT or node in self.written or walk.dimension_names([node]) or results_of(node):
             return None
         assert isinstance(node.count, int)
         if node.op.family is Family.LEAF:

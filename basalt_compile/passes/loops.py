@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from basalt_compile.errors import GraphError
 from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Family, Node, Op
+from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import effects, reductions
+from basalt_compile.ops.lowered import RESULT, with_results
 from basalt_compile.ops.scan import FINAL, LOOP, STACKED, STEP_VARIABLE, Invariants, Loop, free_variables
 from basalt_compile.passes.access import is_literal
 from basalt_compile.passes.computation import Check, Computation, Options
@@ -31,15 +33,14 @@ class ClosedBody:
     reverse: bool
 
 
-def _result(loop: Node, index: int) -> tuple[tuple[Size, ...], dtypes.DType]:
+def _results(loop: Node) -> list[tuple[Shape, dtypes.DType]]:
     body = loop.attrs["body"]
-    value = body.step.outputs[index]
-    return value.shape if index < body.carries else (body.length, *value.shape), value.dtype
+    outputs = enumerate(body.step.outputs)
+    return [(y.shape if index < body.carries else (body.length, *y.shape), y.dtype) for index, y in outputs]
 
 
 STEP_INPUT = Op("step_input", Family.LEAF, infer=lambda name, shape, dtype: (shape, dtype), unique=True)
-CLOSED_LOOP = Op("closed_loop", Family.STANDALONE, infer=lambda *operands, body: ((), dtypes.BOOL))
-LOOP_RESULT = Op("scan", Family.STANDALONE, _result)
+CLOSED_LOOP = with_results("scan", _results, dense=None)
 
 
 def step_variables(computation: Computation) -> frozenset[Node]:
@@ -134,7 +135,7 @@ def close_loops(computation: Computation, options: Options) -> Computation:
     new: dict[Node, Node] = {}
     for node in filter(needed.__contains__, order):
         if node.op in (FINAL, STACKED):
-            new[node] = LOOP_RESULT.make(new[node.inputs[0]], index=closed[node.inputs[0]][2][node])
+            new[node] = RESULT.make(new[node.inputs[0]], index=closed[node.inputs[0]][2][node])
         elif node.op is LOOP:
             body, operands, _ = closed[node]
             new[node] = CLOSED_LOOP.make(*(new[x] for x in operands), body=body)

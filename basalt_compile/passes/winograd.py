@@ -12,9 +12,11 @@ from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import leaves, views
 from basalt_compile.ops import windows as sliding
+from basalt_compile.ops.arithmetic import absolute
 from basalt_compile.ops.contraction import contract
 from basalt_compile.ops.convolution import CONVOLUTION
 from basalt_compile.ops.lowered import FROM_WINOGRAD, TO_WINOGRAD, WINOGRAD
+from basalt_compile.ops.reductions import MAX
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 
@@ -42,21 +44,23 @@ def _convolve(node: Node, side: int) -> Node:
     padded = sliding.pad_sides(x, tuple((a, b + count * side - length) for (a, b), count, length in whole))
     spread = leaves.constant(np.kron(WINOGRAD[side].filter, WINOGRAD[side].filter), dtypes.FLOAT32)
     filters = contract(spread, views.reshape(w, (9, *w.shape[-2:])), 0, 1)
-    y = FROM_WINOGRAD.make(contract(TO_WINOGRAD.make(padded, side=side), filters, 1, 1), side=side)
+    products = contract(TO_WINOGRAD.make(padded, side=side), filters, 1, 1)
+    magnitudes = MAX.make(absolute(padded), axes=(3,))
+    y = FROM_WINOGRAD.make(products, padded, magnitudes, views.squeeze(w, 0), side=side, lengths=lengths)
     return sliding.crop_sides(
         y, tuple((0, count * side - length) for count, length in zip(tiles, lengths, strict=True))
     )
 
 
 def use_winograd(computation: Computation, options: Options) -> Computation:
-    """Use it wherever it saves time. The portable target keeps its filters small instead."""
+    """Use it wherever it saves time. A target that is short of memory keeps its filters small instead."""
     frozen = frozen_nodes(computation, options)
 
     def rule(node: Node) -> Node:
         if node.op is not CONVOLUTION or node.dtype != dtypes.FLOAT32 or node.count == 0:
             return node
         w, plain = node.inputs[1], sliding.Window((3, 3), (1, 1), (1, 1))
-        if node.attrs["window"] != plain or w.shape[0] != 1 or not frozen(w) or not options.target.macros:
+        if node.attrs["window"] != plain or w.shape[0] != 1 or not frozen(w) or options.target.minimises != "time":
             return node
         # A named batch is taken as 1: that is where the larger filters could make it slower.
         batch = node.shape[0] if isinstance(node.shape[0], int) else 1

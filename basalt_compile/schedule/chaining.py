@@ -20,16 +20,10 @@ from basalt_compile.targets import Target
 
 LONGEST = 24  # kernels
 OVERFLOW = 3  # times the cache, for a single line: each kernel still finds there what the last few have written
-THIN_BAND = 48  # lines: a multiple of every tile's rows, and enough tiles to share the reading of each panel
 
 
 def _bytes(node: Node) -> int:
     return sizes.estimate(node.count) * node.dtype.itemsize
-
-
-def _is_quadratic(size: Size) -> bool:
-    """Whether a size grows faster than its names, as attention's scores do: no typical value then says if it fits."""
-    return sizes.with_names_at(size, 2 * sizes.TYPICAL_DIMENSION) > 3 * sizes.estimate(size)
 
 
 @dataclass(frozen=True)
@@ -68,8 +62,6 @@ class _Growth:
     def band(self, room: int) -> int:
         """How many lines make a slice that fits the room, if they can, in a number that shares evenly; or else 0."""
         cut, shared = self.links[0].cut, sum(map(_bytes, self.shared))
-        if cut.thin:
-            return THIN_BAND
         overlapping = any(link.span.low != link.span.high for link in self.links)
         windows = [*self.windows.values(), *self.passed.values()]
         held = [(each.span, sizes.estimate(each.row_bytes)) for each in windows]
@@ -99,13 +91,6 @@ class _Growth:
         loaded = {access.source for link in self.links for access in link.group.loads()}
         outside = loaded - self.shared - self.windows.keys() - self.passed.keys()
         return sum(_bytes(node) for node in outside if node.op.family is not Family.VIRTUAL)
-
-
-def _best(scored: Sequence[tuple[int, Chain]]) -> Chain:
-    """The chain with the best score. But if its windows may be huge, a thin one with windows on the same tensors."""
-    ranked = [chain for _, chain in sorted(scored, key=lambda pair: -pair[0])]
-    huge = {node for node, window in ranked[0].windows.items() if _is_quadratic(window.row_bytes)}
-    return next((chain for chain in ranked if huge and chain.is_thin and huge <= chain.windows.keys()), ranked[0])
 
 
 class _Finder:
@@ -139,8 +124,6 @@ class _Finder:
         if len({span.scale for span in needs}) != 1:
             return None
         span = Span(needs[0].scale, min(span.low for span in needs), max(span.high for span in needs))
-        if cut.thin and (span != Span() or any(first or len(self.writers[x]) > 1 for x, (_, first) in rows.items())):
-            return None  # a task of several lines must lie in one slice
         private = {node for node in rows if node not in self.kept and self.readers[node] <= inside}
         if not private.issuperset(member.node for member in group.stored):  # so each line must be computed just once
             if span.low < 0 or span.high > 0 or cut.lines != span.scale * growth.links[0].cut.lines:
@@ -166,8 +149,7 @@ class _Finder:
             other in inside or other in self.later for other in self.graph.succ[group]
         ):
             return None
-        own_cuts = () if cut.thin else lines.natural_cuts(group)
-        cuts = (each for each in dict.fromkeys((*own_cuts, cut)) if each.items == cut.items)
+        cuts = (each for each in dict.fromkeys((*lines.natural_cuts(group), cut)) if each.items == cut.items)
         attempts = (self.joined(growth, group, each) for each in cuts if lines.can_cut(group, each))
         if (grown := next(filter(None, attempts), None)) is None:
             return None
@@ -192,19 +174,18 @@ class _Finder:
             tried.add(group := min(waiting, key=self.position.__getitem__))
             if (grown := self.with_producer(growth, group)) and (band := grown.band(self.room)):
                 growth = grown
-                needed = not cut.thin or any(link.group.contraction for link in growth.links)
                 # It is better to begin at a small tensor, and leave a large one whole to the chain before.
                 score = (saving := growth.saving(band)) - growth.entering() // 2
-                if needed and saving >= self.room and score > 0:
+                if saving >= self.room and score > 0:
                     yield score, Chain(growth.links[::-1], growth.windows, band)
 
     def chains(self) -> Iterator[Chain]:
         for group in self.order:
             large = any(_bytes(node) * LONGEST >= self.room for node in group.touched() if node in self.writers)
             if large and group in self.free and group not in self.later:
-                cuts = (x for x in (*lines.natural_cuts(group), *lines.thin_cuts(group)) if lines.can_cut(group, x))
+                cuts = (x for x in lines.natural_cuts(group) if lines.can_cut(group, x))
                 if scored := [pair for cut in cuts for pair in self.ending_in(group, cut)]:
-                    chain = _best(scored)
+                    _, chain = max(scored, key=lambda pair: pair[0])
                     self.later.update(link.group for link in chain.links)
                     self.free.difference_update(link.group for link in chain.links)
                     yield chain

@@ -73,16 +73,6 @@ class Chain:
         """The slices of all items."""
         return self.links[-1].cut.items * self.bands
 
-    @property
-    def is_thin(self) -> bool:
-        """Whether its lines are single rows, of which each task takes several."""
-        return self.links[-1].cut.thin
-
-    def rows_held(self, window: Window) -> Size:
-        """The most rows that a window holds. An item may have fewer thin lines than a band."""
-        rows = window.span.length(self.band)
-        return sizes.minimum(rows, self.links[-1].cut.lines) if self.is_thin else rows
-
     def link(self, group: Group) -> Link:
         """A group's link."""
         return next(link for link in self.links if link.group is group)
@@ -95,14 +85,3 @@ class Chain:
             for index, (group, following) in pairs
             if group.closed and group.members[0].node in (x.node for x in following.stored)
         ]
-
-    def near(self, group: Group) -> set[Node]:
-        """The tensors whose part of the slice is in cache when a group begins."""
-        earlier = [link.group for link in self.links[: self.links.index(self.link(group))]]
-        return {*self.windows, *(node for other in earlier for node in other.touched())}
-
-    def onward(self, product: Group) -> list[Node]:
-        """What the loops after a product go through in step with it. They would wait for memory; it need not."""
-        later = (link.group for link in self.links[self.links.index(self.link(product)) + 1 :])
-        loops = itertools.takewhile(lambda group: not group.contraction, later)
-        return [node for group in loops for node in group.touched() if node.count == product.count]

@@ -14,9 +14,10 @@ from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops.assembly import Assembly
+from basalt_compile.ops.lowered import RESULT, producer, results_of
 from basalt_compile.passes.access import Access, Accesses, is_literal
-from basalt_compile.passes.contractions import axes_of
-from basalt_compile.passes.loops import CLOSED_LOOP, LOOP_RESULT, ClosedBody
+from basalt_compile.passes.loops import ClosedBody
+from basalt_compile.passes.products import axes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +70,7 @@ class Group:
     @property
     def body(self) -> ClosedBody | None:
         """If the group is a loop, its body. Its members are then the loop's results."""
-        node = self.members[0].node
-        return node.inputs[0].attrs["body"] if node.op is LOOP_RESULT else None
+        return producer(self.members[0].node).attrs.get("body")
 
     def loads(self) -> Iterator[Access]:
         """Everything that it reads from other groups and from leaves."""
@@ -133,8 +133,6 @@ def groups_of(node: Node, accesses: Accesses) -> Iterator[Group]:
         group = _alone(Member(node, node.count, operands=operands), sizes.product(node.attrs["columns"]))
         group.contraction = group.members[0]
         yield group
-    elif node.op is CLOSED_LOOP:
-        results = [LOOP_RESULT.make(node, index=index) for index in range(len(node.attrs["body"].step.outputs))]
-        yield Group([Member(result, result.count, operands=operands) for result in results], 1, closed=True)
-    elif node.op.family is Family.STANDALONE and node.op is not LOOP_RESULT:
-        yield Group([Member(node, node.count, operands=operands)], node.count, closed=True)
+    elif node.op.family is Family.STANDALONE and node.op is not RESULT:
+        members = [Member(result, result.count, operands=operands) for result in results_of(node) or [node]]
+        yield Group(members, members[0].count, closed=True)

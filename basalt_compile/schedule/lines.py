@@ -14,7 +14,7 @@ from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import assembly
 from basalt_compile.ops.lowered import PACK
-from basalt_compile.passes.contractions import axes_of
+from basalt_compile.passes.products import axes_of
 from basalt_compile.schedule.groups import Group, Member
 
 LEAST_ROWS = 24  # of a product, in a line: fewer would waste its tiles, and reread the right operand too often
@@ -26,7 +26,6 @@ class Cut:
 
     items: Size
     lines: Size
-    thin: bool = False  # a line is one row of a batch of products, so each task takes several lines
 
     @property
     def parts(self) -> Size:
@@ -54,39 +53,14 @@ def cuts_along(shape: Shape) -> Iterator[Cut]:
     return (Cut(items, lines) for items, lines in pairs if lines != 1)
 
 
-def _walked(group: Group) -> Shape:
-    first = group.contraction or group.members[0]
-    return (first.region or first.node).shape
-
-
 def natural_cuts(group: Group) -> Iterator[Cut]:
     """The cuts along the axes that a group walks."""
-    return cuts_along(_walked(group))
-
-
-def thin_cuts(group: Group) -> Iterator[Cut]:
-    """Those whose lines might be the rows of a batch of products. One matrix has other methods, such as strips."""
-    shape = _walked(group)
-    cuts = (Cut(sizes.product(shape[:axis]), lines, thin=True) for axis, lines in enumerate(shape))
-    return (cut for cut in cuts if 1 not in (cut.items, cut.lines))
-
-
-def _can_cut_thin(group: Group, cut: Cut) -> bool:
-    if group.contraction:
-        stack, rows, _, _ = map(sizes.product, axes_of(group.contraction.node))
-        return (stack, rows) == (cut.items, cut.lines)
-    outer = group.geometry.outer if group.geometry else group.count
-    if group.closed or group.count == cut.parts or not _divides(cut.parts, outer):
-        return False
-    line, item = group.count // cut.parts, group.count // cut.items
-    one_axis = all(_divides(at, line) or _divides(item, at) for at in group.cuts)
-    return one_axis and axes_between([*group.cuts, line, item, group.count]) is not None
+    first = group.contraction or group.members[0]
+    return cuts_along((first.region or first.node).shape)
 
 
 def can_cut(group: Group, cut: Cut) -> bool:
     """Whether the group's kernel can have tasks that each lie in one slice, and lose little by that."""
-    if cut.thin:
-        return _can_cut_thin(group, cut)
     node = group.members[0].node
     if group.contraction:
         stack, rows, _, _ = map(sizes.product, axes_of(group.contraction.node))
@@ -94,9 +68,7 @@ def can_cut(group: Group, cut: Cut) -> bool:
         height = None if runs is None else sizes.exact_quotient(rows, runs)
         return _divides(cut.parts, stack) or (isinstance(height, int) and height >= LEAST_ROWS)
     if group.closed:
-        # A small call makes no optional packed copy, and would be left with a chain of one link.
-        skipped = sizes.with_names_at(node.count, 1) == 0
-        return node.op is PACK and not skipped and _divides(cut.parts, sizes.product(node.shape[: node.attrs["batch"]]))
+        return node.op is PACK and _divides(cut.parts, sizes.product(node.shape[: node.attrs["batch"]]))
     outer, results = (group.geometry.outer, group.geometry.results) if group.geometry else (group.count,) * 2
     if not _divides(cut.parts, outer) or results == cut.parts:
         return False
@@ -116,7 +88,7 @@ def reads(group: Group) -> Iterator[tuple[Node, Layout]]:
     """What a group loads, and how it walks that, with the axes in the order in which its work is cut."""
     for access in group.loads():
         walk = access.layout
-        if group.contraction and any(access is right for right in group.contraction.operands[1:]):
+        if group.contraction and access is group.contraction.operands[1]:
             # Every row reads all of its matrix.
             batch, rows, _, _ = axes_of(group.contraction.node)
             at = len(batch)

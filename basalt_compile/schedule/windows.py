@@ -21,7 +21,7 @@ def place_windows(chain: Chain, phase: int, slots: int) -> dict[Node, Slotted]:
     buffers: list[tuple[Size, list[Node]]] = []  # the bytes of a slot, and its tenants in turn
     for node, born in first.items():
         window = chain.windows[node]
-        size = sizes.ceil_divide(chain.rows_held(window) * window.row_bytes, ALIGNMENT) * ALIGNMENT
+        size = sizes.ceil_divide(window.span.length(chain.band) * window.row_bytes, ALIGNMENT) * ALIGNMENT
         vacant = [each for each in buffers if last[each[1][-1]] < born and isinstance(each[0] - size, int)]
         if old := min(vacant, key=lambda each: abs(sizes.estimate(each[0] - size)), default=None):
             buffers.remove(old)

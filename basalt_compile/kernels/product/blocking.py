@@ -1,0 +1,109 @@
+"""How a product is cut up: its depth into K-blocks, and its result into a block for each task."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from basalt_compile.graph import sizes
+from basalt_compile.graph.layout import Layout, axes_between
+from basalt_compile.graph.shapes import Shape
+from basalt_compile.kernels.site import TASK_WORK
+from basalt_compile.kernels.tiles import UNROLLED_STEPS, round_up
+from basalt_compile.passes.reductions import ENOUGH_TASKS
+from basalt_compile.targets.microkernels import Microkernel
+
+FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their K-blocks are shorter
+
+
+class KBlocks(NamedTuple):
+    """The depth as loops. A tile takes `steps` of the axis `blocked` at a time, and all of any axis after it."""
+
+    axes: Shape
+    blocked: int
+    steps: int
+
+    @property
+    def nested(self) -> bool:
+        """Whether a tile walks two axes."""
+        return self.blocked < len(self.axes) - 1
+
+    @property
+    def single(self) -> bool:
+        """Whether one call of a tile covers the whole depth."""
+        return self.axes[: self.blocked + 1] == (self.steps,)
+
+
+def cut_depth(left: Layout, right: Layout, most: int) -> KBlocks:
+    """Cut the depth, as both operands walk it, into K-blocks of at most so many steps."""
+    axes = axes_between([*left.cuts(), *right.cuts(), left.count]) or (1,)
+    nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= most
+    blocked, steps = len(axes) - 1 - nested, most // sizes.estimate(axes[-1]) if nested else most
+    if isinstance(length := axes[blocked], int):  # of one length, which the unrolled loop divides
+        steps = min(round_up(-(-length // -(-length // steps)), 1 if nested else UNROLLED_STEPS), length)
+    return KBlocks(axes, blocked, steps)
+
+
+class Extents(NamedTuple):
+    """Typical sizes of a product. In a chain, each line counts as a matrix."""
+
+    stack: int
+    rows: int
+    depth: int
+    columns: int
+
+
+class Blocking(NamedTuple):
+    """The part of each matrix that one task computes."""
+
+    rows: int
+    columns: int
+    downward: bool = False  # consecutive tasks go down the rows, so threads share out the columns
+
+
+def tall_blocks(tile: Microkernel, extents: Extents, room: int, single: bool) -> Blocking:
+    """Blocks of at most `room` sums in which many rows read each panel, and enough of them to share evenly."""
+    stack, rows, depth, columns = extents
+    # A single K-block keeps only a tile of sums, so its blocks may be as wide as a right operand that stays near.
+    wanted = max(64, TASK_WORK // (rows * depth), room // depth if single else 0)
+    width = max(min(wanted, round_up(columns, tile.columns), room // tile.rows) // tile.columns, 1) * tile.columns
+    tallest = max(room // (max(tile.columns, 32) if single else width) // tile.rows, 1) * tile.rows
+    across, down = -(-columns // width), -(-rows // tallest)
+
+    def height(blocks: int) -> int:
+        return round_up(-(-rows // blocks), tile.rows)
+
+    # Threads that share out rows read what they wrote themselves in the last kernel, which is worth some rereading.
+    downward = depth * columns > rows * (depth + columns)
+
+    def too_few(blocks: int) -> bool:
+        count = stack * -(-rows // height(blocks))
+        shared = count * across if downward else count
+        return count * across < ENOUGH_TASKS or (shared % 2 == 1 and shared < 3 * ENOUGH_TASKS)
+
+    while too_few(down) and height(down) > 2 * tile.rows and height(down + 1) * width * depth >= TASK_WORK:
+        down += 1
+    return Blocking(height(down), width, downward)
+
+
+def square_blocks(tile: Microkernel, extents: Extents, room: int, tasks: int) -> Blocking:
+    """Blocks that are as large and as square as so many tasks allow: they read the least for each multiply-add."""
+    stack, rows, _, columns = extents
+    tiles, panels, down, across = -(-rows // tile.rows), -(-columns // tile.columns), 1, 1
+    while True:
+        height, width = -(-tiles // down) * tile.rows, -(-panels // across) * tile.columns
+        enough = stack * -(-rows // height) * -(-columns // width) >= tasks
+        if height * width <= room and (enough or (height <= 2 * tile.rows and width == tile.columns)):
+            return Blocking(height, width, columns > rows)
+        if width > tile.columns and (width > height or height <= 2 * tile.rows):
+            across += 1
+        else:
+            down += 1
+
+
+def wide_blocks(tile: Microkernel, extents: Extents, room: int, work: int) -> Blocking:
+    """Blocks in which a row of tiles has at most `room` sums. Each of those takes so much `work`."""
+    stack, rows, _, columns = extents
+    panels = -(-columns // tile.columns)
+    across = -(-panels // (room // (tile.rows * tile.columns)))
+    down = max(min(4 * ENOUGH_TASKS // stack, rows * columns * work // TASK_WORK) // across, 1)
+    return Blocking(round_up(-(-rows // down), tile.rows), -(-panels // across) * tile.columns)

@@ -1,0 +1,130 @@
+"""How types, numbers, names, sizes and single elements are written in C."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph.dtypes import DType
+from basalt_compile.graph.layout import Layout
+from basalt_compile.graph.sizes import Size
+from basalt_compile.ops.elementwise import Elementwise
+
+_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
+
+
+def c_type(dtype: DType) -> str:
+    """The C type that holds an element."""
+    return _TYPES.get(dtype.name, f"{dtype.name}_t")
+
+
+def literal(value: Any, dtype: DType) -> str:
+    """A number, bit for bit."""
+    number: Any = np.asarray(value, dtype).reshape(())[()]
+    if dtype.kind == "b" or dtype == dtypes.FLOAT16:
+        return str(number.view(f"u{dtype.itemsize}"))
+    if dtype.kind == "u":
+        return f"{number}u"
+    if dtype.kind == "i":
+        # The lowest integer has no literal: C would negate one that is too large.
+        return f"({number + 1} - 1)" if number == np.iinfo(dtype).min else f"({number})" if number < 0 else str(number)
+    if math.isnan(number):
+        return f"{c_type(dtype)}_from_bits({int(number.view(f'u{dtype.itemsize}')):#x}u)"
+    if math.isinf(number):
+        text = "INFINITY" if dtype == dtypes.FLOAT32 else "HUGE_VAL"
+    else:
+        plain = number == 0 or 1e-4 <= abs(number) < 1e7
+        digits = (np.format_float_positional if plain else np.format_float_scientific)(abs(number), trim="0")
+        text = digits + ("f" if dtype == dtypes.FLOAT32 else "")
+    return f"(-{text})" if np.signbit(number) else text
+
+
+def word(text: str, default: str) -> str:
+    """Part of an identifier, from a user's text. In lower case it is no macro; callers add what keeps it unique."""
+    return "_".join(re.findall(r"[a-z0-9]+", text.lower())).lstrip("0123456789_")[:40].rstrip("_") or default
+
+
+def comment(text: str) -> str:
+    """A user's text, with nothing left in it that could end a comment or continue a line."""
+    return re.sub(r"[^A-Za-z0-9 _.,:;=<>()\[\]+*/@'-]|(?<=\*)/|(?<=/)\*", "_", text)
+
+
+def element(op: Elementwise, dtype: DType, operands: Sequence[str]) -> str:
+    """An elementwise op on single elements of `dtype`."""
+    form = next(form for kinds, form in op.c.items() if dtype.kind in kinds)
+    wrapping, suffix = "uint64_t" if dtype.itemsize == 8 else "uint32_t", "f" if dtype == dtypes.FLOAT32 else ""
+    return form.format(*operands, t=c_type(dtype), u=wrapping, bits=8 * dtype.itemsize, f=suffix)
+
+
+def accumulating(dtype: DType) -> DType:
+    """The dtype of a running sum or product of single elements.
+
+    Integers stay unsigned throughout: gcc 12 miscompiles a loop that converts its sum to and fro at each step.
+    """
+    return dtypes.FLOAT64 if dtype.kind == "f" else dtypes.UINT64 if dtype.kind in "iu" else dtype
+
+
+def conversion(x: str, source: DType, dtype: DType) -> str:
+    """An element in another dtype."""
+    if source == dtypes.FLOAT16:
+        x, source = f"float_from_half({x})", dtypes.FLOAT32
+    if dtype == dtypes.FLOAT16:
+        return f"half_from_double((double){x})"
+    if dtype == dtypes.BOOL:
+        return f"{x} != 0"
+    if source.kind == "f" and dtype.kind != "f":
+        lowest, highest = dtypes.extremes(dtype)
+        low, high = (
+            f"{x} {relation} {literal(bound, source)}" for relation, bound in (("<=", lowest), (">=", highest))
+        )
+        ends = f"{low} ? {literal(lowest, dtype)} : {high} ? {literal(highest, dtype)}"
+        return f"{x} != {x} ? 0 : {ends} : ({c_type(dtype)}){x}"
+    return f"({c_type(dtype)}){x}"
+
+
+class Sizes:
+    """Spells sizes and indices. It gives each named dimension an identifier, the same throughout a program."""
+
+    def __init__(self, program: Sizes | None = None) -> None:
+        self.identifiers: dict[str, str] = program.identifiers if program else {}
+        self.used: set[str] = set()  # the identifiers that this one has spelled
+
+    def identifier(self, dimension: str) -> str:
+        """The variable that holds a named dimension."""
+        if dimension not in self.identifiers:
+            name = f"{word(dimension, 'axis')}_size"
+            self.identifiers[dimension] = (
+                f"d{len(self.identifiers)}_{name}" if name in self.identifiers.values() else name
+            )
+        self.used.add(self.identifiers[dimension])
+        return self.identifiers[dimension]
+
+    def __call__(self, size: Size) -> str:
+        """A size, in brackets unless it is a name, a number or a call."""
+        text = sizes.spell(size, self.identifier, "size_divide({}, {})", "size_max({}, 0)")
+        return text if re.fullmatch(r"\w+(\([^()]*\))?", text) else f"({text})"
+
+    def index(self, terms: Iterable[tuple[str, Size]], offset: Size = 0) -> str:
+        """The sum of an offset and of indices times their strides."""
+        counted = [(index, stride) for index, stride in terms if stride != 0 and index != "0"]
+        parts = [index if stride == 1 else f"{index} * {self(stride)}" for index, stride in counted]
+        return " + ".join(parts + [self(offset)] * (offset != 0 or not parts))
+
+    def digits(self, flat: str, shape: Sequence[Size]) -> list[str]:
+        """The index along each axis of the element numbered `flat`."""
+        digits: list[str] = []
+        for size, step in zip(shape, shapes.dense_strides(tuple(shape)), strict=True):
+            quotient = flat if step == 1 else f"{flat} / {self(step)}"
+            leading = set(digits) <= {"0"}
+            digits.append("0" if size == 1 else quotient if leading else f"{quotient} % {self(size)}")
+        return digits
+
+    def terms(self, flat: str, layout: Layout) -> list[tuple[str, Size]]:
+        """The indices and strides that lead to step number `flat` of a walk."""
+        walk = layout.coalesced()
+        return list(zip(self.digits(flat, walk.shape), walk.strides, strict=True))

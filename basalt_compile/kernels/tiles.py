@@ -1,0 +1,133 @@
+"""Tiles: the C functions that are made from a microkernel, at its full size and for the edges of a product."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from basalt_compile.graph.sizes import Size
+from basalt_compile.kernels import spelling
+from basalt_compile.kernels.plan import Helper
+from basalt_compile.targets.microkernels import Formats, Microkernel
+
+UNROLLED_STEPS = 4
+
+
+def round_up(count: int, multiple: int) -> int:
+    """The next multiple."""
+    return -(-count // multiple) * multiple
+
+
+def c_types(formats: Formats) -> Formats:
+    """The C type of each format."""
+    return Formats(*(spelling.c_type(np.dtype(name)) for name in formats))
+
+
+class Strides(NamedTuple):
+    """Distances that are written into a tile, in elements. Any that is 0 is left to run time."""
+
+    left: int = 0  # between steps
+    right: int = 0
+    rows: int = 0  # between the left operand's rows
+
+    @staticmethod
+    def known(*distances: Size) -> Strides:
+        """Those of these distances that are numbers."""
+        return Strides(*(each if isinstance(each, int) else 0 for each in distances))
+
+
+@dataclass(frozen=True)
+class Tile(Helper):
+    """A function that meets the microkernels' contract. Kernels share it, since it is most of their compile time."""
+
+    microkernel: Microkernel
+    rows: int
+    columns: int
+    nested: bool  # a K-block may have several runs
+    unrolled: int  # the steps in its loop
+    remainder: bool  # a run need not be a multiple of those
+    prefetch_every: int  # steps; 0 for never
+    strides: Strides
+
+    @property
+    def template(self) -> str:
+        """Its microkernel's."""
+        return self.microkernel.template
+
+    @property
+    def name(self) -> str:
+        """Its size, and a letter and a number for each other field that is set."""
+        fields = (self.nested, self.unrolled, self.remainder, self.prefetch_every, *self.strides)
+        marks = "".join(f"{letter}{number:d}" for letter, number in zip("nueplrs", fields, strict=True) if number)
+        return f"tile_{self.microkernel.instructions.name}_{self.rows}x{self.columns}_{marks.replace('-', 'm')}"
+
+    @property
+    def types(self) -> Formats:
+        """The C types of its operands and sums."""
+        return c_types(self.microkernel.formats)
+
+    @property
+    def registers(self) -> int:
+        """The registers in a row of sums."""
+        return self.microkernel.registers_across or self.columns // self.microkernel.lanes
+
+    @property
+    def ways(self) -> int:
+        """The sets of sums that the steps take in turn."""
+        return _ways(self.microkernel, self.rows, self.columns)
+
+
+def _ways(microkernel: Microkernel, rows: int, columns: int) -> int:
+    """Each multiply-add waits for the last on its sum, so a small tile needs several sets of sums."""
+    sums = rows * (microkernel.registers_across or columns // microkernel.lanes)
+    return 4 if sums <= 2 else 2 if sums <= 4 else 1
+
+
+class Choice(NamedTuple):
+    """A tile, for where at most so many rows and columns are left. A limit of 0 is none."""
+
+    tile: Tile
+    most_rows: int
+    most_columns: int
+
+
+def _heights(full: int, rows: Size) -> list[int]:
+    if isinstance(rows, int):
+        return sorted({min(rows, full), rows % full} - {0})
+    # Each height costs compile time, so these are a few. The tallest, which may be specialised, never overhangs.
+    unit = math.gcd(full, *(factor for _, factor in rows.terms))
+    return sorted({round_up(height, unit) for height in (1, 2, 4, full - unit, full) if 0 < height <= full})
+
+
+def choose_tiles(
+    microkernel: Microkernel,
+    rows: Size,
+    columns: Size,
+    *,
+    length: Size,
+    strides: Strides | None,
+    nested: bool = False,
+    prefetch_every: int = 0,
+) -> tuple[Choice, ...]:
+    """The tiles that cover a product, first choice first. Each run's steps are a multiple of `length`.
+
+    Given `strides`, the largest tile is specialised to them and unrolled, which costs one more function to compile.
+    """
+    widths, heights = [microkernel.columns], _heights(microkernel.rows, rows)
+    if isinstance(columns, int):
+        widths = sorted({round_up(n, microkernel.lanes) for n in (min(columns, widths[0]), columns % widths[0]) if n})
+    choices = []
+    for width, height in itertools.product(widths, heights):
+        limits = height * (height < heights[-1]), width * (width < widths[-1])
+        if strides is None or any(limits):
+            steps = _ways(microkernel, height, width)
+            tile = Tile(microkernel, height, width, nested, steps, steps > 1, min(prefetch_every, 1), Strides())
+        else:
+            remainder = length % UNROLLED_STEPS != 0
+            tile = Tile(microkernel, height, width, nested, UNROLLED_STEPS, remainder, prefetch_every, strides)
+        choices.append(Choice(tile, *limits))
+    return tuple(choices)

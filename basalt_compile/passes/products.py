@@ -1,0 +1,179 @@
+"""The one place that chooses how a product is computed: as a loop, in parts, or by a microkernel and its `Method`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph.layout import Layout
+from basalt_compile.graph.node import Node
+from basalt_compile.graph.shapes import Shape
+from basalt_compile.graph.sizes import Size
+from basalt_compile.ops import views
+from basalt_compile.ops.contraction import CONTRACT
+from basalt_compile.ops.lowered import PACK, PRODUCT
+from basalt_compile.ops.reductions import SUM
+from basalt_compile.passes.access import Accesses
+from basalt_compile.passes.computation import Computation, Options
+from basalt_compile.passes.freezing import frozen_nodes
+from basalt_compile.passes.reductions import ENOUGH_TASKS, with_leading_part
+from basalt_compile.targets import Target
+from basalt_compile.targets.microkernels import Formats, Microkernel, microkernels_for
+
+LONG_DEPTH = 2048
+SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1
+ROWS_TO_PACK = 2.5  # for each column of a panel: with fewer, a copy costs more than reading in place
+DEPTH_TO_HALVE = 4  # steps for each row: the weight must outweigh the result, which is then written twice
+HALVED_WEIGHT_BYTES = 1 << 18  # a smaller one moves between cores in less time than another kernel takes
+SHALLOW = 64  # steps: with more, a panel is worth keeping in L1
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a product is computed. kernels/product/ works out the blocks that follow from this."""
+
+    microkernel: Microkernel
+    # The right operand's panels are packed beforehand, read where they lie, or copied by each task that has many rows.
+    panels: Literal["packed", "in place", "copied"]
+    prefetches: bool  # each panel, while the one before it is used
+    transposed: bool  # each step is a row of the left operand, as the batch is in a weight's gradient
+    by_rows: Size  # 1 or 0, so a named size may decide. The time goes to the result, which is then written in order
+
+
+def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
+    """The batch, rows, depth and columns of a contraction."""
+    a, batch = node.inputs[0], node.attrs["batch"]
+    kept = a.rank - node.attrs["depth"]
+    return a.shape[:batch], a.shape[batch:kept], a.shape[kept:], node.shape[kept:]
+
+
+def choose_microkernel(target: Target, formats: Formats, columns: Size) -> Microkernel:
+    """The microkernel that covers so many columns in the fewest cycles."""
+    usable = (
+        row for row in microkernels_for(target, formats) if not row.registers_across or columns % row.columns == 0
+    )
+    return min(usable, key=lambda row: (row.cycles(sizes.estimate(columns)), row.columns))
+
+
+def _microkernel(target: Target, node: Node) -> Microkernel:
+    formats = Formats(*(x.dtype.name for x in (*node.inputs, node)))
+    return choose_microkernel(target, formats, sizes.product(axes_of(node)[3]))
+
+
+def rows_to_pack(microkernel: Microkernel) -> int:
+    """The rows that must read a panel for a copy of it to pay."""
+    return int(ROWS_TO_PACK * microkernel.columns)
+
+
+def narrow_products(computation: Computation, options: Options) -> Computation:
+    """A product with one column, or a depth of one, would waste a tile: it becomes a loop, which also fuses better."""
+
+    def rule(node: Node) -> Node:
+        if node.op is not CONTRACT:
+            return node
+        (a, b), (batch, rows, depth, columns) = node.inputs, axes_of(node)
+        no_rows = (1,) * len(rows)
+        if sizes.product(depth) == 1:
+            return views.reshape(a, batch + rows + (1,) * len(columns)) * views.reshape(b, batch + no_rows + columns)
+        if sizes.product(columns) == 1:
+            products = a * views.reshape(b, batch + no_rows + depth)
+            return views.reshape(SUM.make(products, axes=tuple(range(len(batch + rows), a.rank))), node.shape)
+        return node
+
+    return computation.rewritten(rule)
+
+
+def _in_parts(node: Node, parts: Shape) -> Node:
+    """A contraction whose depth is taken as `parts`, the first of which becomes a last axis of the batch."""
+    (a, b), (batch, rows, _, columns) = node.inputs, axes_of(node)
+    a = views.moveaxis(views.reshape(a, batch + rows + parts), len(batch + rows), len(batch))
+    return CONTRACT.make(a, views.reshape(b, batch + parts + columns), batch=len(batch) + 1, depth=len(parts) - 1)
+
+
+def split_products(computation: Computation, options: Options) -> Computation:
+    """A long sum into few tiles, such as a small filter's gradient, becomes a batch of shorter ones and their sum."""
+
+    def rule(node: Node) -> Node:
+        if node.op is not CONTRACT:
+            return node
+        batch, rows, depth, columns = axes_of(node)
+        stack, height, length, width = (sizes.estimate(sizes.product(part)) for part in (batch, rows, depth, columns))
+        tile, parts = _microkernel(options.target, node), with_leading_part(depth)
+        tiles = stack * -(-height // tile.rows) * -(-width // tile.columns)
+        if parts is None or length < LONG_DEPTH or tiles >= ENOUGH_TASKS:
+            return node
+        return views.reshape(SUM.make(_in_parts(node, parts), axes=(len(batch),)), node.shape)
+
+    return computation.rewritten(rule)
+
+
+def halve_products(computation: Computation, options: Options) -> Computation:
+    """A few rows times a deep weight that is being trained become the sum of two halves of the depth.
+
+    Threads share out the weight's update by its rows. Were they to share out this product's columns, each would read
+    what the other has just written, and lines that move between cores can cost more than a small batch's arithmetic.
+    """
+    target, trained = options.target, {variable for variable, _ in computation.updates}
+
+    def rule(node: Node) -> Node:
+        if node.op is not CONTRACT or node.dtype != dtypes.FLOAT32 or node.inputs[1] not in trained:
+            return node
+        batch, rows, depth, columns = axes_of(node)
+        height, length, width = (sizes.estimate(sizes.product(part)) for part in (rows, depth, columns))
+        in_place = width % target.lanes == 0 and sizes.smallest(sizes.product(rows)) < rows_to_pack(
+            _microkernel(target, node)
+        )
+        # A named batch may be large, and then halves cost some time: only a larger weight is worth that risk.
+        least = HALVED_WEIGHT_BYTES if isinstance(sizes.product(rows), int) else target.cache_bytes
+        deep = length >= DEPTH_TO_HALVE * height and length * width * node.dtype.itemsize >= least
+        if batch or len(depth) != 1 or length % 2 or not (in_place and deep):
+            return node
+        halves = _in_parts(node, (2, length // 2))
+        return views.reshape(views.slice_axis(halves, 0, 0, 1) + views.slice_axis(halves, 0, 1, 1), node.shape)
+
+    return computation.rewritten(rule)
+
+
+def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: bool) -> Method:
+    """`right` has the columns as one axis."""
+    microkernel, itemsize, quick = _microkernel(target, node), node.dtype.itemsize, target.minimises == "time"
+    stack, rows, depth, columns = map(sizes.product, axes_of(node))
+    steps = left.select(range(len(left.shape) - node.attrs["depth"], len(left.shape))).coalesced()
+    transposed = len(steps.shape) == 1 and sizes.estimate(steps.strides[0]) * itemsize >= CACHE_LINE
+    one_run = len(right.select(range(node.attrs["batch"], len(right.shape) - 1)).coalesced().shape) <= 1
+    loadable = isinstance(columns, int) and columns % microkernel.lanes == 0 and right.strides[-1] == 1
+    small = sizes.estimate(depth * columns) * itemsize <= SMALL_OPERAND_BYTES
+    may_copy = quick and one_run and len(steps.shape) == 1 and node.dtype == dtypes.FLOAT32
+
+    panels: Literal["packed", "in place", "copied"]
+    if loadable and (small or sizes.estimate(columns) <= microkernel.columns):
+        panels = "in place"
+    elif frozen or not loadable:
+        panels = "packed"
+    elif may_copy and (transposed or sizes.smallest(rows) < rows_to_pack(microkernel) <= sizes.estimate(rows)):
+        panels = "copied"
+    else:
+        panels = "packed" if sizes.estimate(rows) >= rows_to_pack(microkernel) else "in place"
+    # With far more rows than columns, it is the left operand that comes from memory.
+    prefetches = frozen and panels == "packed" and sizes.smallest(rows) < 2 * sizes.estimate(columns)
+    by_rows = 1 - sizes.reaches(depth, SHALLOW + 1) if may_copy and transposed and stack == 1 else 0
+    return Method(microkernel, panels, prefetches, transposed, by_rows)
+
+
+def choose_methods(computation: Computation, options: Options) -> Computation:
+    """Give each product its method, and pack its right operand if that says so."""
+    accesses, frozen = Accesses(), frozen_nodes(computation, options)
+
+    def rule(node: Node) -> Node:
+        if node.op is not CONTRACT:
+            return node
+        (a, b), (batch, _, depth, columns) = node.inputs, axes_of(node)
+        flat = views.reshape(b, (*batch, *depth, sizes.product(columns)))
+        method = _method(options.target, node, accesses[a].layout, accesses[flat].layout, frozen(b))
+        if method.panels == "packed":
+            flat = PACK.make(flat, width=method.microkernel.columns, **node.attrs)
+        return PRODUCT.make(a, flat, columns=columns, method=method, **node.attrs)
+
+    return computation.rewritten(rule)

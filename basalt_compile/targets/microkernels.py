@@ -1,0 +1,121 @@
+"""The table of microkernels. Their contract is in runtime_c/basalt_microkernel.h."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from basalt_compile.targets import Target
+
+
+class Formats(NamedTuple):
+    """The dtypes, by name, of a product's operands and of its sums in memory."""
+
+    left: str
+    right: str
+    sums: str
+
+
+class Instructions(NamedTuple):
+    """A microkernel's operations as C, over registers of the type `accumulator`. Memory is given by its address."""
+
+    name: str
+    accumulator: str  # the C type of that name
+    lanes: str  # the columns in one register
+    zero: str
+    load_left: str  # one element, into every lane
+    load_right: str
+    multiply_add: str  # left, right, sum
+    load_sums: str
+    add: str
+    store_sums: str  # address, sum
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """The innermost loop of a product, which holds a tile of `rows` by `columns` sums in registers."""
+
+    formats: Formats
+    features: tuple[str, ...]  # that a target must have
+    rows: int
+    columns: int  # also the width of a packed panel
+    lanes: int  # a tile at the right edge may be narrower, by multiples of this
+    instructions: Instructions
+    slowdown: float = 1  # against what `cycles` would otherwise expect
+    registers_across: int = 0  # if not 0, it goes across its columns so many registers at a time, and has no edges
+    template: str = "microkernel"
+
+    def cycles(self, columns: int) -> float:
+        """The time for one step of one row of so many columns. Hiding an FMA's latency takes 8 independent sums."""
+
+        def step(vectors: int) -> float:
+            return max(self.rows * vectors, 8) + 0.25 * (self.rows + vectors) if vectors else 0
+
+        whole, rest = divmod(-(-columns // self.lanes), self.columns // self.lanes)
+        return self.slowdown * (whole * step(self.columns // self.lanes) + step(rest)) / self.rows
+
+
+FLOAT32 = Formats("float32", "float32", "float32")
+
+# `vec` is as wide as the target says, so one spelling serves every instruction set; see runtime_c/basalt_simd.h.
+VECTORS = Instructions(
+    name="vec",
+    accumulator="vec",
+    lanes="LANES",
+    zero="vec_splat(0)",
+    load_left="vec_splat(*({0}))",
+    load_right="vec_load({0})",
+    multiply_add="ordered_fma({0}, {1}, {2})",
+    load_sums="vec_load({0})",
+    add="vec_add({0}, {1})",
+    store_sums="vec_store({0}, {1})",
+)
+# With one register across, the compiler can fold each broadcast into its multiply-add, if that is not in assembly.
+ONE_VECTOR = VECTORS._replace(name="lone", multiply_add="vec_fma({0}, {1}, {2})")
+BROAD_VECTORS = Instructions(
+    name="broad",
+    accumulator="broad_vec",
+    lanes="BROAD_LANES",
+    zero="broad_splat(0)",
+    load_left="broad_splat(*({0}))",
+    load_right="broad_load({0})",
+    multiply_add="broad_fma({0}, {1}, {2})",
+    load_sums="broad_load({0})",
+    add="broad_add({0}, {1})",
+    store_sums="broad_store({0}, {1})",
+)
+
+
+def _scalar(dtype: str, element: str, wide: str) -> Microkernel:
+    load = "(accumulator)*({0})"
+    store = f"*({{0}}) = ({element})({{1}})"
+    instructions = Instructions(dtype, wide, "1", "0", load, load, "{0} * {1} + {2}", load, "{0} + {1}", store)
+    return Microkernel(Formats(dtype, dtype, dtype), (), 4, 4, 1, instructions)
+
+
+MICROKERNELS = [
+    Microkernel(FLOAT32, ("avx512f",), 6, 64, 16, VECTORS),
+    Microkernel(FLOAT32, ("avx512f",), 8, 48, 16, VECTORS),
+    Microkernel(FLOAT32, ("avx512f",), 8, 32, 16, VECTORS),
+    Microkernel(FLOAT32, ("avx512f",), 8, 16, 16, ONE_VECTOR),
+    Microkernel(FLOAT32, ("avx2",), 6, 16, 8, VECTORS),
+    Microkernel(FLOAT32, ("avx2",), 4, 24, 8, VECTORS, slowdown=1.1),
+    Microkernel(FLOAT32, ("avx2",), 8, 8, 8, ONE_VECTOR),
+    Microkernel(FLOAT32, ("neon",), 8, 12, 4, VECTORS),
+    Microkernel(FLOAT32, ("neon",), 6, 16, 4, VECTORS),
+    Microkernel(FLOAT32, ("neon",), 8, 8, 4, VECTORS),
+    Microkernel(FLOAT32, ("neon",), 8, 4, 4, ONE_VECTOR),
+    Microkernel(FLOAT32, (), 6, 32, 4, BROAD_VECTORS, registers_across=2),
+    Microkernel(FLOAT32, (), 6, 8, 4, VECTORS),
+    Microkernel(FLOAT32, (), 8, 4, 4, ONE_VECTOR),
+    _scalar("float64", "double", "double"),
+    # Integers are added up unsigned, so that they wrap.
+    *(_scalar(name, f"{name}_t", "uint64_t") for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")),
+]
+
+
+def microkernels_for(target: Target, formats: Formats) -> list[Microkernel]:
+    """The rows for these formats that make the most of a target's features."""
+    usable = [row for row in MICROKERNELS if row.formats == formats and set(row.features) <= set(target.features)]
+    most = max((len(row.features) for row in usable), default=0)
+    return [row for row in usable if len(row.features) == most]
