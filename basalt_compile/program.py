@@ -20,8 +20,9 @@ from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
 from basalt_compile.native import cache
 from basalt_compile.native.context import Context, common_context, current, resolve_threads
+from basalt_compile.native.cpus import usable_cpus
 from basalt_compile.native.library import PREPARE, RUN, Library, ffi, runtime
-from basalt_compile.native.toolchain import toolchain, usable_cpus
+from basalt_compile.native.toolchain import toolchain
 from basalt_compile.native.variable import Variable
 from basalt_compile.ops import leaves
 from basalt_compile.ops.lowered import PREPARED

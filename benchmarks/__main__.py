@@ -11,7 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from basalt_compile.native.toolchain import run_compiler, toolchain, usable_cpus
+from basalt_compile.native.cpus import usable_cpus
+from basalt_compile.native.toolchain import run_compiler, toolchain
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "benchmarks.md"

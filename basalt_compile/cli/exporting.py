@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from basalt_compile.cli import arrays, models
-from basalt_compile.kernels import spelling
 from basalt_compile.errors import ParameterError
 from basalt_compile.exporting import bundle, folder
+from basalt_compile.kernels import spelling
 
 
 def export(

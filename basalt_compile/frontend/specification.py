@@ -18,6 +18,7 @@ from basalt_compile.native.context import Context, check_threads, common_context
 from basalt_compile.ops import effects, leaves
 from basalt_compile.passes.computation import Computation
 from basalt_compile.passes.effects import collect_effects
+from basalt_compile.passes.recognition import recognise_attention
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,8 @@ class Specification:
             return node.inputs[0 if self.training and node.attrs["switch"] not in self.pinned else 1]
 
         plain = Computation(self.graph._input_nodes, self.graph._output_nodes, tuple(self.updates.items()))
-        computation = build_computation(plain.rewritten(in_mode), self.optimizer, self.trained, self.training)
+        plain = plain.with_roots(recognise_attention(walk.rewrite(plain.roots, in_mode)))
+        computation = build_computation(plain, self.optimizer, self.trained, self.training)
         object.__setattr__(self, "computation", computation)
 
     @staticmethod

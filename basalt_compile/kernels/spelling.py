@@ -84,6 +84,8 @@ def conversion(x: str, source: DType, dtype: DType) -> str:
         )
         ends = f"{low} ? {literal(lowest, dtype)} : {high} ? {literal(highest, dtype)}"
         return f"{x} != {x} ? 0 : {ends} : ({c_type(dtype)}){x}"
+    if (source, dtype) == (dtypes.FLOAT64, dtypes.FLOAT32):  # gcc 12 vectorises (double)(float)x into plain x
+        return f"(volatile float[]){{(float){x}}}[0]"
     return f"({c_type(dtype)}){x}"
 
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from basalt_compile.errors import CompileError
-from basalt_compile.native.cpus import usable_cpus as usable_cpus
 from basalt_compile.targets import TARGETS, Target
 
 FLAGS = ("-std=c11", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", "-pipe")

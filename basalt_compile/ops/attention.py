@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph import dtypes, rules, shapes, sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.shapes import Shape
@@ -144,12 +144,54 @@ def _reference(*operands: Array, g: Array | None = None, of: str = "", **attrs: 
     return shares.reshape(*x.k.shape[:-2], group, *shares.shape[-2:]).sum(-3)
 
 
+def _valid(
+    *operands: Node,
+    scale: float,
+    offset: Size | None,
+    fill: float,
+    zeros: str,
+    dropout: float,
+    optional: tuple[str, ...],
+) -> None:
+    rules.expect(len(operands) == 3 + len(optional), "it has the wrong number of operands")
+    rules.expect(optional == tuple(name for name in Operands._fields[3:] if name in optional), "an operand is unknown")
+    rules.expect(zeros in ("hidden", "all", "none") and 0 <= dropout <= 1 and fill < math.inf, "a setting is unknown")
+    q, k, v, mask, bias, key = Operands.of(operands, optional)
+    rules.check_floats(q)
+    rules.check_computable(q, k, v, bias or q)
+    rules.expect(q.rank == k.rank > 2 and k.shape[:-1] == v.shape[:-1], "the shapes of q, k and v do not fit")
+    grouped = q.shape[-3] == k.shape[-3] or sizes.exact_quotient(q.shape[-3], k.shape[-3]) is not None
+    rules.expect(grouped and (q.shape[:-3], q.shape[-1]) == (k.shape[:-3], k.shape[-1]), "q and k do not fit")
+    for each in filter(None, (mask, bias)):
+        rules.check_broadcast(each, scores_shape(q, k))
+    rules.expect(mask is None or mask.dtype == dtypes.BOOL, "the mask is not bool")
+    rules.expect(key is None or (key.shape, key.dtype) == ((), dtypes.UINT64), "the key is not one uint64")
+
+
+def _valid_gradient(
+    g: Node,
+    *operands: Node,
+    of: str,
+    scale: float,
+    offset: Size | None,
+    fill: float,
+    zeros: str,
+    dropout: float,
+    optional: tuple[str, ...],
+) -> None:
+    attrs = Settings(scale, offset, fill, zeros, dropout, optional)._asdict()
+    rules.expect(of in ("q", "k", "v"), f"there is no operand {of!r}")
+    _valid(*operands, **attrs)
+    rules.check_alike(g, ATTENTION.make(*operands, **attrs))
+
+
 ATTENTION = Composite(
     "attention",
     Family.COMPOSITE,
     infer=lambda q, k, v, *_, **attrs: ((*q.shape[:-1], v.shape[-1]), q.dtype),
     reference=_reference,
     gradient=_gradient,
+    valid=_valid,
     expand=_expand,
 )
 # The gradient `of` q, k or v. The operands are the result's gradient, and then those of the attention.
@@ -158,6 +200,7 @@ ATTENTION_GRADIENT = Composite(
     Family.COMPOSITE,
     infer=lambda g, *operands, of, **attrs: (operands["qkv".index(of)].shape, g.dtype),
     reference=lambda g, *operands, **attrs: _reference(*operands, g=g, **attrs),
+    valid=_valid_gradient,
     expand=_expand_gradient,
 )
 
@@ -168,7 +211,7 @@ def attend(x: Operands[Node], how: Settings) -> Node:
     return ATTENTION.make(*(each for each in x if each is not None), **how._replace(optional=optional)._asdict())
 
 
-def _aligned(q: Node, k: Node, v: Node) -> tuple[Node, Node, Node]:
+def aligned(q: Node, k: Node, v: Node) -> tuple[Node, Node, Node]:
     """The operands with equal leading axes, of which there is at least one, but for heads that serve a group."""
     described = f"{q.describe('q')}, {k.describe('k')} and {v.describe('v')}"
     if min(q.rank, k.rank, v.rank) < 2 or (depth := shapes.unify([q.shape[-1], k.shape[-1]])) is None:
@@ -205,7 +248,7 @@ def _prepared(
     q: Node, k: Node, v: Node, mask: Node | None, bias: Node | None, offset: Size | None, scale: Any
 ) -> tuple[Operands[Node], Settings]:
     rank, dtype = max(q.rank, k.rank, v.rank), dtypes.floating(dtypes.promote(q.dtype, k.dtype, v.dtype))
-    q, k, v = _aligned(*(cast(x, dtypes.computing(dtype)) for x in (q, k, v)))
+    q, k, v = aligned(*(cast(x, dtypes.computing(dtype)) for x in (q, k, v)))
     if mask is not None and mask.dtype.kind not in "bf":
         raise ParameterError(f"attention: a mask is bool (True attends) or floats to add, not {mask.dtype}")
     if offset is not None and not isinstance(offset, sizes.Symbolic):
