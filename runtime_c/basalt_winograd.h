@@ -5,25 +5,22 @@
 
 #include "basalt_simd.h"
 
-INLINE float larger(float a, float b) { return a > b ? a : b; }
-
-/* Whether no window of these results is 256 times smaller than the tile. A window of zeros counts as being of size 1.
- * `sizes` has the largest magnitude in each pixel, with rows `down` apart. */
-INLINE int is_even_tile(const float *sizes, isize down, int span, isize rows, isize columns)
+/* Whether each of a tile's windows has at least 2^-16 of its `energy`, the sum of its squares. Each window holds one of
+ * four pixels near the centre, so only those are looked at. A pixel of zeros counts as having an energy of 1. */
+INLINE int is_even_tile(float energy, const float *pixels, isize down, isize channels, int side, isize rows, isize columns)
 {
-    float across[6][4], all = 0, largest = 0, least = INFINITY;
-    UNROLLED for (int y = 0; y < span; y++, sizes += down) {
-        UNROLLED for (int x = 0; x < span; x++) all += sizes[x];
-        UNROLLED for (int x = 0; x < span - 2; x++) across[y][x] = larger(larger(sizes[x], sizes[x + 1]), sizes[x + 2]);
-    }
-    UNROLLED for (int y = 0; y < span - 2; y++) {
-        UNROLLED for (int x = 0; x < span - 2; x++) {
-            const float window = larger(larger(across[y][x], across[y + 1][x]), across[y + 2][x]), size = window > 0 ? window : 1;
-            largest = larger(largest, window);
-            if (y < rows && x < columns) least = least < size ? least : size;
+    int even = 1;
+    for (int corner = 0; corner < (side > 2 ? 4 : 1); corner++) {
+        const float *pixel = pixels + size_min(2 + corner / 2, rows) * down + size_min(2 + corner % 2, columns) * channels;
+        vec squares = vec_splat(0);
+        for (isize c = 0; c < channels; c += LANES) {
+            const vec x = c + LANES <= channels ? vec_load(pixel + c) : vec_load_first(pixel + c, (int)(channels - c));
+            squares = vec_fma(x, x, squares);
         }
+        const float own = lanes_sum(squares);
+        even &= energy * 0x1p-16f < (own > 0 ? own : 1);
     }
-    return all < 1e30f && largest <= 256 * least; /* the transforms enlarge values, and must not overflow */
+    return even;
 }
 
 /* `side` by `side` results. The filter is [3, 3, inputs, outputs] with any strides; the pixels are dense. */

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,9 +44,7 @@ class Strides(NamedTuple):
 class Tile(Helper):
     """A function that meets the microkernels' contract. Kernels share it, since it is most of their compile time."""
 
-    microkernel: Microkernel
-    rows: int
-    columns: int
+    microkernel: Microkernel  # cut down to this tile's size
     nested: bool  # a K-block may have several runs
     unrolled: int  # the steps in its loop
     remainder: bool  # a run need not be a multiple of those
@@ -63,28 +61,12 @@ class Tile(Helper):
         """Its size, and a letter and a number for each other field that is set."""
         fields = (self.nested, self.unrolled, self.remainder, self.prefetch_every, *self.strides)
         marks = "".join(f"{letter}{number:d}" for letter, number in zip("nueplrs", fields, strict=True) if number)
-        return f"tile_{self.microkernel.instructions.name}_{self.rows}x{self.columns}_{marks.replace('-', 'm')}"
+        return f"tile_{self.microkernel.instructions.name}_{self.microkernel.rows}x{self.microkernel.columns}_{marks.replace('-', 'm')}"
 
     @property
     def types(self) -> Formats:
         """The C types of its operands and sums."""
         return c_types(self.microkernel.formats)
-
-    @property
-    def registers(self) -> int:
-        """The registers in a row of sums."""
-        return self.microkernel.registers_across or self.columns // self.microkernel.lanes
-
-    @property
-    def ways(self) -> int:
-        """The sets of sums that the steps take in turn."""
-        return _ways(self.microkernel, self.rows, self.columns)
-
-
-def _ways(microkernel: Microkernel, rows: int, columns: int) -> int:
-    """Each multiply-add waits for the last on its sum, so a small tile needs several sets of sums."""
-    sums = rows * (microkernel.registers_across or columns // microkernel.lanes)
-    return 4 if sums <= 2 else 2 if sums <= 4 else 1
 
 
 class Choice(NamedTuple):
@@ -123,11 +105,12 @@ def choose_tiles(
     choices = []
     for width, height in itertools.product(widths, heights):
         limits = height * (height < heights[-1]), width * (width < widths[-1])
+        part = replace(microkernel, rows=height, columns=width, slowdown=1)
         if strides is None or any(limits):
-            steps = _ways(microkernel, height, width)
-            tile = Tile(microkernel, height, width, nested, steps, steps > 1, min(prefetch_every, 1), Strides())
+            steps = part.ways
+            tile = Tile(part, nested, steps, steps > 1, min(prefetch_every, 1), Strides())
         else:
             remainder = length % UNROLLED_STEPS != 0
-            tile = Tile(microkernel, height, width, nested, UNROLLED_STEPS, remainder, prefetch_every, strides)
+            tile = Tile(part, nested, UNROLLED_STEPS, remainder, prefetch_every, strides)
         choices.append(Choice(tile, *limits))
     return tuple(choices)

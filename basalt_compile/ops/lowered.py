@@ -82,18 +82,20 @@ def _toom_cook(*points: float) -> Winograd:
 WINOGRAD = {2: _toom_cook(0, 1, -1), 4: _toom_cook(0, 0.75, -0.75, 1.5, -1.5)}
 
 
-def _to_winograd_shape(x: Node, side: int) -> tuple[Shape, DType]:
-    return ((side + 2) ** 2, x.shape[0], *((length - 2) // side for length in x.shape[1:3]), x.shape[3]), x.dtype
+def _transformed(node: Node) -> list[tuple[Shape, DType]]:
+    (x,), side = node.inputs, node.attrs["side"]
+    tiles = (x.shape[0], *((length - 2) // side for length in x.shape[1:3]))
+    return [(((side + 2) ** 2, *tiles, x.shape[3]), x.dtype), (tiles, dtypes.BOOL)]
 
 
-# From [batch, height, width, channels] to [places, batch, tiles down, tiles across, channels].
-TO_WINOGRAD = Op("to_winograd", Family.STANDALONE, _to_winograd_shape)
-# And back. For tiles that it must convolve directly, it also takes the image, the largest magnitude in each of its
-# pixels, and the filter. Results beyond `lengths` are never read.
+# From [batch, height, width, channels] to [places, batch, tiles down, tiles across, channels], and whether each tile is
+# fit for the method; see runtime_c/basalt_winograd.h. The convolution's result has the sides `lengths`.
+TO_WINOGRAD = with_results("to_winograd", _transformed, dense=None)
+# And back. It also takes those flags, and for the tiles that are not fit, the image and the filter.
 FROM_WINOGRAD = Standalone(
     "from_winograd",
     Family.STANDALONE,
-    infer=lambda x, *_, side, lengths: ((x.shape[1], x.shape[2] * side, x.shape[3] * side, x.shape[4]), x.dtype),
+    infer=lambda x, *_, side: ((x.shape[1], x.shape[2] * side, x.shape[3] * side, x.shape[4]), x.dtype),
     dense=3,
 )
 

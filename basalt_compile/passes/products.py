@@ -157,7 +157,7 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
     else:
         panels = "packed" if sizes.estimate(rows) >= rows_to_pack(microkernel) else "in place"
     # With far more rows than columns, it is the left operand that comes from memory.
-    prefetches = frozen and panels == "packed" and sizes.smallest(rows) < 2 * sizes.estimate(columns)
+    prefetches = frozen and panels == "packed" and not small and sizes.smallest(rows) < 2 * sizes.estimate(columns)
     by_rows = 1 - sizes.reaches(depth, SHALLOW + 1) if may_copy and transposed and stack == 1 else 0
     return Method(microkernel, panels, prefetches, transposed, by_rows)
 

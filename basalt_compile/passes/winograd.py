@@ -12,11 +12,9 @@ from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import leaves, views
 from basalt_compile.ops import windows as sliding
-from basalt_compile.ops.arithmetic import absolute
 from basalt_compile.ops.contraction import contract
 from basalt_compile.ops.convolution import CONVOLUTION
-from basalt_compile.ops.lowered import FROM_WINOGRAD, TO_WINOGRAD, WINOGRAD
-from basalt_compile.ops.reductions import MAX
+from basalt_compile.ops.lowered import FROM_WINOGRAD, TO_WINOGRAD, WINOGRAD, results_of
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 
@@ -44,9 +42,8 @@ def _convolve(node: Node, side: int) -> Node:
     padded = sliding.pad_sides(x, tuple((a, b + count * side - length) for (a, b), count, length in whole))
     spread = leaves.constant(np.kron(WINOGRAD[side].filter, WINOGRAD[side].filter), dtypes.FLOAT32)
     filters = contract(spread, views.reshape(w, (9, *w.shape[-2:])), 0, 1)
-    products = contract(TO_WINOGRAD.make(padded, side=side), filters, 1, 1)
-    magnitudes = MAX.make(absolute(padded), axes=(3,))
-    y = FROM_WINOGRAD.make(products, padded, magnitudes, views.squeeze(w, 0), side=side, lengths=lengths)
+    transformed, fit = results_of(TO_WINOGRAD.make(padded, side=side, lengths=lengths))
+    y = FROM_WINOGRAD.make(contract(transformed, filters, 1, 1), fit, padded, views.squeeze(w, 0), side=side)
     return sliding.crop_sides(
         y, tuple((0, count * side - length) for count, length in zip(tiles, lengths, strict=True))
     )

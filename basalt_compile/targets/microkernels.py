@@ -45,6 +45,16 @@ class Microkernel:
     registers_across: int = 0  # if not 0, it goes across its columns so many registers at a time, and has no edges
     template: str = "microkernel"
 
+    @property
+    def registers(self) -> int:
+        """The registers in a row of sums."""
+        return self.registers_across or self.columns // self.lanes
+
+    @property
+    def ways(self) -> int:
+        """The sets of sums that steps take in turn. Each multiply-add waits for the last on its sum."""
+        return 4 if self.rows * self.registers <= 2 else 2 if self.rows * self.registers <= 4 else 1
+
     def cycles(self, columns: int) -> float:
         """The time for one step of one row of so many columns. Hiding an FMA's latency takes 8 independent sums."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family
-from basalt_compile.ops import reference
+from basalt_compile.ops import leaves, reference
 
 NOISE_ULP = 4
 MARGIN = 4  # times the spread
@@ -41,6 +41,10 @@ def _noisy(node, operands, rng):
     moves = family in (Family.LEAF, Family.VIRTUAL, Family.VIEW, Family.ASSEMBLY, Family.EFFECT)
     if node.dtype.kind != "f" or moves or name in EXACT:
         return reference.apply(node, operands, {})
+    if name.startswith("attention"):
+        stand_ins = [leaves.placeholder("operand", x.shape, x.dtype) for x in node.inputs]
+        parts = node.op.expand(*stand_ins, **node.attrs)
+        return _evaluate_noisily([parts], dict(zip(stand_ins, operands, strict=True)), rng)[0]
     if name in ("softmax", "log_softmax", "normalize"):
         operands = [_shaken(x, x, rng) for x in operands]
     value = scale = reference.apply(node, operands, {})

@@ -22,17 +22,6 @@ class Square(NamedTuple):
     across: str
 
 
-class Direct(NamedTuple):
-    """What it takes to convolve a tile directly; see runtime_c/basalt_winograd.h."""
-
-    image: Square
-    magnitudes: Square
-    channels: str
-    filter_strides: tuple[str, ...]
-    height: str
-    width: str
-
-
 @dataclass(frozen=True)
 class Transform(Plan):
     """Multiplies each tile by a matrix on both sides."""
@@ -40,49 +29,55 @@ class Transform(Plan):
     template = "movement/winograd"
     header = "basalt_winograd.h"
     buffers: Buffers
-    nest: Nest
     source: Square
     result: Square
+    nest: Nest
     matrix: tuple[tuple[tuple[int, str], ...], ...]  # for each row, the columns that are not zero, and their values
     span: int
     channels: str
     parts: tuple[Sweep, ...]
-    direct: Direct | None
+    flag: str  # whether the tile is fit for the method
+
+
+@dataclass(frozen=True)
+class Inward(Transform):
+    """It also sets each tile's flag."""
+
+    lengths: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outward(Transform):
+    """It convolves directly where the flag is not set."""
+
+    image: Square
+    inputs: str
+    filter_strides: tuple[str, ...]
 
 
 def plan_transform(site: Site, node: Node) -> Transform:
     """The kernel of `TO_WINOGRAD` or `FROM_WINOGRAD`."""
     inward, side, size = node.op is lowered.TO_WINOGRAD, node.attrs["side"], site.size
-    image, places = (node.inputs[0], node) if inward else (node, node.inputs[0])
-    axes, channels = dict(zip(("item", "y", "x"), places.shape[1:4], strict=True)), places.shape[4]
+    places, flags = lowered.results_of(node) if inward else node.inputs[:2]
+    axes, channels = dict(zip(("item", "y", "x"), flags.shape, strict=True)), places.shape[-1]
 
     def in_image(x: Node) -> Square:
         item, row, pixel, _ = shapes.dense_strides(x.shape)
         return Square(size.index(zip(axes, (item, row * side, pixel * side), strict=True)), size(row), size(pixel))
 
     plane, *tiles, _ = shapes.dense_strides(places.shape)
-    squares = [
-        in_image(image),
-        Square(size.index(zip(axes, tiles, strict=True)), size(plane * (side + 2)), size(plane)),
-    ]
-    matrix, direct = lowered.WINOGRAD[side].input, None
-    if not inward:
-        (_, padded, magnitudes, _), (height, width) = node.inputs, map(size, node.attrs["lengths"])
-        strides = tuple(map(size, site.group.members[0].operands[-1].layout.strides))
-        direct = Direct(in_image(padded), in_image(magnitudes), size(padded.shape[-1]), strides, height, width)
-        matrix, squares = lowered.WINOGRAD[side].output, squares[::-1]
+    planes = Square(size.index(zip(axes, tiles, strict=True)), size(plane * (side + 2)), size(plane))
+    matrix = lowered.WINOGRAD[side].input if inward else lowered.WINOGRAD[side].output
+    terms = tuple(tuple((j, spelling.literal(x, places.dtype)) for j, x in enumerate(row) if x) for row in matrix)
     nest = site.nest(axes, sizes.estimate(channels * places.shape[0] * SCALAR_WORK))
-    return Transform(
-        site.buffers(node),
-        nest,
-        source=squares[0],
-        result=squares[1],
-        matrix=tuple(tuple((j, spelling.literal(x, node.dtype)) for j, x in enumerate(row) if x) for row in matrix),
-        span=side + 2,
-        channels=size(channels),
-        parts=tuple(sweeps(channels, site.target.lanes)),
-        direct=direct,
-        tasks=nest.tasks,
-        work=places.count * SCALAR_WORK,
-        flops=places.count * 8,
+    flag = f"{site.pointer(flags, inward)}[{size.index(zip(axes, shapes.dense_strides(flags.shape), strict=True))}]"
+    common = nest, terms, side + 2, size(channels), tuple(sweeps(channels, site.target.lanes)), flag
+    work, flops = places.count * SCALAR_WORK, places.count * 8
+    if inward:
+        squares, lengths = (in_image(node.inputs[0]), planes), tuple(map(size, node.attrs["lengths"]))
+        return Inward(site.buffers(places), *squares, *common, lengths, tasks=nest.tasks, work=work, flops=flops)
+    image, strides = node.inputs[2], tuple(map(size, site.group.members[0].operands[3].layout.strides))
+    direct = in_image(image), size(image.shape[-1]), strides
+    return Outward(
+        site.buffers(node), planes, in_image(node), *common, *direct, tasks=nest.tasks, work=work, flops=flops
     )

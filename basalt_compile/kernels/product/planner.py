@@ -23,7 +23,7 @@ TRANSPOSED_K_BLOCK = 64  # each step then reads new cache lines of both operands
 CARRY_PERIOD = 256  # K-blocks
 NEAR_SUMS_BYTES = 24576  # sums that stay in L1, beside the operands' pieces
 PANELS_TO_COPY_LEFT = 4  # that each of its rows must meet
-WORTH_SPECIALISING = 1 << 20  # multiply-adds
+WORTH_SPECIALISING = 1 << 18  # multiply-adds
 
 P = TypeVar("P", bound=Product)
 
@@ -190,7 +190,11 @@ class _Planner:
         # An odd number of cache lines between steps spreads them over the cache's sets.
         line = CACHE_LINE // self.node.dtype.itemsize
         reused = method.transposed and self.spacing == 1 and block.columns >= PANELS_TO_COPY_LEFT * tile.columns
-        left_copy = (-(-block.rows // line) | 1) * line if reused and method.panels == "copied" else 0
+        left_copy = (
+            (-(-block.rows // line) | 1) * line
+            if reused and self.lanes > 1 and self.site.target.minimises == "time"
+            else 0
+        )
         copies = method.panels == "copied" and block.rows >= rows_to_pack(tile)
         surely = isinstance(self.height, int)
         right_step = (tile.columns if surely else 0) if copies else right.strides[-1]
@@ -202,7 +206,7 @@ class _Planner:
             length=cut.axes[-1],
             strides=self.strides(left_copy or left.strides[-1], right_step),
             nested=cut.nested,
-            prefetch_every=method.prefetches * (UNROLLED_STEPS if tiles_per_line >= UNROLLED_STEPS else 1),
+            prefetch_every=method.prefetches * max(n for n in (1, 2, UNROLLED_STEPS) if n == 1 or n <= tiles_per_line),
         )
         return self.plan(
             ByPanels,
@@ -215,6 +219,7 @@ class _Planner:
             last=" && ".join(last),
             right_start=size.index(zip(indices, right.strides, strict=False)),
             carry_period=CARRY_PERIOD * (deep and self.node.dtype == dtypes.FLOAT32),
+            whole_panels=self.columns % tile.columns == 0,
             left_copy=left_copy,
             copies_panels=("1" if surely else f"height >= {rows_to_pack(tile)}") if copies else "",
             next_panel=size(self.right.layout.strides[self.batch]) if method.prefetches else "",

@@ -52,6 +52,7 @@ class ByPanels(Product):
     last: str  # whether this is the last K-block
     right_start: str  # of the K-block, in a panel
     carry_period: int  # see `carry_sums`; 0 if the product is never that deep
+    whole_panels: bool
     left_copy: int  # if each K-block of the left operand is copied, the distance between its steps there
     copies_panels: str  # a test; empty for never
     next_panel: str  # the distance from a packed panel to the one beside it, if that is prefetched
