@@ -9,7 +9,10 @@ INLINE void copy_rows(float *restrict to, isize width, const float *from, isize 
 {
     for (; rows > 0; rows--, to += width, from += step) {
         isize c = 0;
-        UNROLLED for (; c + LANES <= live; c += LANES) vec_store(to + c, vec_load(from + c));
+        UNROLLED for (; c + LANES <= live; c += LANES) {
+            OPAQUE(c); /* or else each short row becomes a call of memmove */
+            vec_store(to + c, vec_load(from + c));
+        }
         if (c < live) vec_store(to + c, vec_load_first(from + c, (int)(live - c)));
     }
 }

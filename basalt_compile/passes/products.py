@@ -26,7 +26,7 @@ SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1
 ROWS_TO_PACK = 2.5  # for each column of a panel: with fewer, a copy costs more than reading in place
 DEPTH_TO_HALVE = 4  # steps for each row: the weight must outweigh the result, which is then written twice
 HALVED_WEIGHT_BYTES = 1 << 18  # a smaller one moves between cores in less time than another kernel takes
-SHALLOW = 64  # steps: with more, a panel is worth keeping in L1
+SHALLOW = 64  # steps: so few rows of the right operand stay in cache, however far apart they are
 CACHE_LINE = 64
 
 
@@ -38,8 +38,7 @@ class Method:
     # The right operand's panels are packed beforehand, read where they lie, or copied by each task that has many rows.
     panels: Literal["packed", "in place", "copied"]
     prefetches: bool  # each panel, while the one before it is used
-    transposed: bool  # each step is a row of the left operand, as the batch is in a weight's gradient
-    by_rows: Size  # 1 or 0, so a named size may decide. The time goes to the result, which is then written in order
+    by_rows: bool  # for a left operand of which each step is a row, as the batch is in a weight's gradient
 
 
 def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
@@ -139,7 +138,7 @@ def halve_products(computation: Computation, options: Options) -> Computation:
 def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: bool) -> Method:
     """`right` has the columns as one axis."""
     microkernel, itemsize, quick = _microkernel(target, node), node.dtype.itemsize, target.minimises == "time"
-    stack, rows, depth, columns = map(sizes.product, axes_of(node))
+    _, rows, depth, columns = map(sizes.product, axes_of(node))
     steps = left.select(range(len(left.shape) - node.attrs["depth"], len(left.shape))).coalesced()
     transposed = len(steps.shape) == 1 and sizes.estimate(steps.strides[0]) * itemsize >= CACHE_LINE
     one_run = len(right.select(range(node.attrs["batch"], len(right.shape) - 1)).coalesced().shape) <= 1
@@ -152,14 +151,19 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
         panels = "in place"
     elif frozen or not loadable:
         panels = "packed"
-    elif may_copy and (transposed or sizes.smallest(rows) < rows_to_pack(microkernel) <= sizes.estimate(rows)):
+    elif transposed:
+        panels = (
+            "packed"
+            if sizes.smallest(depth) > SHALLOW and sizes.estimate(rows) >= rows_to_pack(microkernel)
+            else "in place"
+        )
+    elif may_copy and sizes.smallest(rows) < rows_to_pack(microkernel) <= sizes.estimate(rows):
         panels = "copied"
     else:
         panels = "packed" if sizes.estimate(rows) >= rows_to_pack(microkernel) else "in place"
     # With far more rows than columns, it is the left operand that comes from memory.
     prefetches = frozen and panels == "packed" and not small and sizes.smallest(rows) < 2 * sizes.estimate(columns)
-    by_rows = 1 - sizes.reaches(depth, SHALLOW + 1) if may_copy and transposed and stack == 1 else 0
-    return Method(microkernel, panels, prefetches, transposed, by_rows)
+    return Method(microkernel, panels, prefetches and not transposed, by_rows=transposed)
 
 
 def choose_methods(computation: Computation, options: Options) -> Computation:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 from basalt_compile.graph import sizes
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.shapes import Shape
+from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels.site import TASK_WORK
 from basalt_compile.kernels.tiles import UNROLLED_STEPS, round_up
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.targets.microkernels import Microkernel
-
-FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their K-blocks are shorter
 
 
 class KBlocks(NamedTuple):
@@ -21,6 +20,8 @@ class KBlocks(NamedTuple):
     axes: Shape
     blocked: int
     steps: int
+    left: Shape  # each operand's strides along the axes
+    right: Shape
 
     @property
     def nested(self) -> bool:
@@ -32,6 +33,11 @@ class KBlocks(NamedTuple):
         """Whether one call of a tile covers the whole depth."""
         return self.axes[: self.blocked + 1] == (self.steps,)
 
+    def start(self, strides: Shape) -> list[tuple[str, Size]]:
+        """The terms of the index at which a K-block starts."""
+        indices = [f"d{axis}" for axis in range(self.blocked)] + ["k"] * (not self.single)
+        return list(zip(indices, strides, strict=False))
+
 
 def cut_depth(left: Layout, right: Layout, most: int) -> KBlocks:
     """Cut the depth, as both operands walk it, into K-blocks of at most so many steps."""
@@ -40,7 +46,10 @@ def cut_depth(left: Layout, right: Layout, most: int) -> KBlocks:
     blocked, steps = len(axes) - 1 - nested, most // sizes.estimate(axes[-1]) if nested else most
     if isinstance(length := axes[blocked], int):  # of one length, which the unrolled loop divides
         steps = min(round_up(-(-length // -(-length // steps)), 1 if nested else UNROLLED_STEPS), length)
-    return KBlocks(axes, blocked, steps)
+    on_left, on_right = left.reshaped(axes), right.reshaped(axes)
+    assert on_left is not None
+    assert on_right is not None
+    return KBlocks(axes, blocked, steps, on_left.strides, on_right.strides)
 
 
 class Extents(NamedTuple):
@@ -85,25 +94,11 @@ def tall_blocks(tile: Microkernel, extents: Extents, room: int, single: bool) ->
     return Blocking(height(down), width, downward)
 
 
-def square_blocks(tile: Microkernel, extents: Extents, room: int, tasks: int) -> Blocking:
-    """Blocks that are as large and as square as so many tasks allow: they read the least for each multiply-add."""
-    stack, rows, _, columns = extents
-    tiles, panels, down, across = -(-rows // tile.rows), -(-columns // tile.columns), 1, 1
-    while True:
-        height, width = -(-tiles // down) * tile.rows, -(-panels // across) * tile.columns
-        enough = stack * -(-rows // height) * -(-columns // width) >= tasks
-        if height * width <= room and (enough or (height <= 2 * tile.rows and width == tile.columns)):
-            return Blocking(height, width, columns > rows)
-        if width > tile.columns and (width > height or height <= 2 * tile.rows):
-            across += 1
-        else:
-            down += 1
-
-
-def wide_blocks(tile: Microkernel, extents: Extents, room: int, work: int) -> Blocking:
-    """Blocks in which a row of tiles has at most `room` sums. Each of those takes so much `work`."""
+def wide_blocks(tile: Microkernel, extents: Extents, room: int, widest: int, single: bool, tasks: int) -> Blocking:
+    """Blocks that are as wide as they may be, for about so many tasks. A single K-block keeps only a row of tiles."""
     stack, rows, _, columns = extents
     panels = -(-columns // tile.columns)
-    across = -(-panels // (room // (tile.rows * tile.columns)))
-    down = max(min(4 * ENOUGH_TASKS // stack, rows * columns * work // TASK_WORK) // across, 1)
-    return Blocking(round_up(-(-rows // down), tile.rows), -(-panels // across) * tile.columns)
+    across = -(-panels // max(min(widest, room // tile.rows) // tile.columns, 1))
+    width = -(-panels // across) * tile.columns
+    down = max(-(-tasks // (stack * across)), 1 if single else -(-rows // (room // width // tile.rows * tile.rows)))
+    return Blocking(round_up(-(-rows // down), tile.rows), width)

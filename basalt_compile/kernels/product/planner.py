@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import TypeVar
 
-from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.sizes import Size
-from basalt_compile.kernels.plan import Loop, Plan
+from basalt_compile.kernels.plan import Loop
 from basalt_compile.kernels.product import blocking
 from basalt_compile.kernels.product.blocking import Blocking, Extents, KBlocks
-from basalt_compile.kernels.product.plans import ByPanels, ByRows, Either, Epilogue, Product
-from basalt_compile.kernels.site import SCALAR_WORK, Site
+from basalt_compile.kernels.product.plans import ByPanels, ByRows, Depth, Epilogue, Product, Task
+from basalt_compile.kernels.site import SCALAR_WORK, TASK_WORK, Site
 from basalt_compile.kernels.statements import Block, NoVectorFormError, step_work, sweeps
 from basalt_compile.kernels.tiles import UNROLLED_STEPS, Choice, Strides, c_types, choose_tiles, round_up
-from basalt_compile.passes.products import CACHE_LINE, SHALLOW, Method, axes_of, rows_to_pack
-from basalt_compile.passes.reductions import ENOUGH_TASKS
+from basalt_compile.passes.products import CACHE_LINE, Method, axes_of, rows_to_pack
 
 LONGEST_K_BLOCK = 1024  # steps; it also bounds how many terms are added one after another
-TRANSPOSED_K_BLOCK = 64  # each step then reads new cache lines of both operands
+FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their K-blocks are shorter
+ROWS_K_BLOCK = 128  # by rows, each step reads a new cache line of both operands
 CARRY_PERIOD = 256  # K-blocks
-NEAR_SUMS_BYTES = 24576  # sums that stay in L1, beside the operands' pieces
-PANELS_TO_COPY_LEFT = 4  # that each of its rows must meet
+SUMS_BYTES = 24576  # of one task: they stay in L1, beside the operands' pieces
+COPIED_ROWS = 48  # a multiple of every tile's rows, and an odd number of cache lines, which then use all of L1's sets
+CROWDED_STRIDE = 512  # bytes: multiples of it fall into an eighth of L1's sets, or fewer
 WORTH_SPECIALISING = 1 << 18  # multiply-adds
-
-P = TypeVar("P", bound=Product)
 
 
 class _Planner:
@@ -84,21 +82,14 @@ class _Planner:
         rows = self.left.layout.select(range(self.batch, self.kept)).coalesced()
         return rows.strides[-1] if rows.shape and sizes.exact_quotient(rows.shape[-1], self.height) is not None else 0
 
-    def room(self, most: int) -> int:
-        """The sums that a task may keep in so many bytes."""
-        return max(
-            min(most, self.site.target.stack_bytes) // self.node.dtype.itemsize, self.tile.rows * self.tile.columns
-        )
+    @property
+    def room(self) -> int:
+        """The sums that a task may keep."""
+        fitting = min(SUMS_BYTES, self.site.target.stack_bytes) // self.node.dtype.itemsize
+        return max(fitting, self.tile.rows * self.tile.columns)
 
-    def strides(self, left: Size, right: Size) -> Strides | None:
-        """Those to specialise the largest tile to, if it does enough work to pay for compiling that."""
-        large = sizes.estimate(self.node.count * self.depth) >= WORTH_SPECIALISING and self.tile.lanes > 1
-        return Strides.known(left, right, self.spacing) if large and self.site.target.minimises == "time" else None
-
-    def plan(
-        self, kind: type[P], block: Blocking, tiles: tuple[Choice, ...], fields: dict[str, str], **own: object
-    ) -> P:
-        """A plan of one kind, with the fields that are its `own`."""
+    def task(self, block: Blocking, cut: KBlocks) -> tuple[Task, Size]:
+        """One task's block, and the number of tasks."""
         size, left, right = self.size, self.left.layout, self.right.layout
         sides = [
             ("row", sizes.ceil_divide(self.height, block.rows)),
@@ -106,131 +97,106 @@ class _Planner:
         ]
         counts = {"matrix": self.stack, "line": self.lines, **dict(reversed(sides) if block.downward else sides)}
         digits = dict(zip(counts, size.digits("task", list(counts.values())), strict=True))
-        constants = {"matrix": digits["matrix"]} if self.stack != 1 else {}
-        constants["first_row"] = size.index([(digits["line"], self.height), (digits["row"], block.rows)])
         end_row = size.index([(digits["line"], self.height)], self.height)
-        constants["height"] = f"size_min({end_row} - first_row, {block.rows})"
-        constants["first_column"] = size.index([(digits["column"], block.columns)])
-        constants["width"] = f"size_min({size(self.columns)} - first_column, {block.columns})"
-        row = [
-            *size.terms("matrix", left.select(range(self.batch))),
-            *size.terms("row", left.select(range(self.batch, self.kept))),
-        ]
-        panel = (f"edge / {self.tile.columns}", right.strides[self.batch]) if self.packed else ("edge", 1)
-        panel_terms = [*size.terms("matrix", right.select(range(self.batch))), panel]
-        step = self.depth * (1 if self.tile.lanes > 1 else SCALAR_WORK) + step_work(self.site.group, self.lanes)
-        return kind(
-            tasks=sizes.product(counts.values()),
-            work=self.node.count * step,
-            flops=2 * self.node.count * self.depth,
-            helpers=tuple(choice.tile for choice in tiles),
-            microkernel=self.tile,
-            types=c_types(self.tile.formats),
-            blocking=block,
-            constants=tuple(constants.items()),
-            left=f"{self.site.pointer(self.left.source)} + {size.index(row, left.offset)}",
-            right=f"{self.site.pointer(self.right.source)} + {size.index(panel_terms, right.offset)}",
-            k_block=tuple((name, value) for name, value in fields.items() if value != "0"),
-            tiles=tiles,
+        constants = {"matrix": digits["matrix"]} if self.stack != 1 else {}
+        constants |= {
+            "first_row": size.index([(digits["line"], self.height), (digits["row"], block.rows)]),
+            "height": f"size_min({end_row} - first_row, {block.rows})",
+            "first_column": size.index([(digits["column"], block.columns)]),
+            "width": f"size_min({size(self.columns)} - first_column, {block.columns})",
+        }
+        row = size.terms("matrix", left.select(range(self.batch))) + size.terms(
+            "row", left.select(range(self.batch, self.kept))
+        )
+        panel = size.terms("matrix", right.select(range(self.batch))) + cut.start(cut.right)
+        panel.append((f"edge / {self.tile.columns}", right.strides[self.batch]) if self.packed else ("edge", 1))
+        task = Task(
+            block,
+            tuple(constants.items()),
             rows_before=size.index([("matrix", self.rows if self.stack != 1 else 0)]),
-            epilogue=self.epilogue,
-            **own,
+            left=f"{self.site.pointer(self.left.source)} + {size.index(row, left.offset)}",
+            right=f"{self.site.pointer(self.right.source)} + {size.index(panel, right.offset)}",
         )
+        return task, sizes.product(counts.values())
 
-    def by_rows(self) -> ByRows:
-        work = min(sizes.estimate(self.depth), SHALLOW) + step_work(self.site.group, self.lanes)
-        block = blocking.wide_blocks(self.tile, self.extents, self.room(NEAR_SUMS_BYTES), work)
-        left, right = (sum(walk.coalesced().strides) for walk in (self.left_depth, self.right_depth))
-        strides = self.strides(left, right) if isinstance(self.depth, int) else None
-        tiles = choose_tiles(self.tile, self.height, self.columns, length=self.depth, strides=strides)
-        fields = {"length": self.depth, "left_step": left, "right_step": right, "sums_row": block.columns}
-        return self.plan(ByRows, block, tiles, {name: self.size(value) for name, value in fields.items()})
-
-    def k_blocks(self) -> KBlocks:
-        """K-blocks for which a panel stays in cache."""
-        columns = min(self.tile.columns, round_up(sizes.estimate(self.columns), self.tile.lanes))
-        most = min(self.site.target.panel_bytes // (columns * self.right.source.dtype.itemsize), LONGEST_K_BLOCK)
-        steps = (stride for walk in (self.left_depth, self.right_depth) for stride in walk.strides[-1:])
-        if self.method.transposed:
-            most = min(most, TRANSPOSED_K_BLOCK)
-        elif any(sizes.estimate(stride) >= blocking.FAR_STRIDE for stride in steps):
-            most //= 2
-        return blocking.cut_depth(self.left_depth, self.right_depth, most)
-
-    def by_panels(self) -> ByPanels:
-        size, tile, method, cut = self.size, self.tile, self.method, self.k_blocks()
-        left, right = (walk.reshaped(cut.axes) for walk in (self.left_depth, self.right_depth))
-        assert left is not None
-        assert right is not None
-        if method.transposed:
-            tasks = min(math.ceil(2 * ENOUGH_TASKS * self.site.share), ENOUGH_TASKS)
-            block = blocking.square_blocks(tile, self.extents, self.room(self.site.target.stack_bytes), tasks)
-        else:
-            block = blocking.tall_blocks(tile, self.extents, self.room(NEAR_SUMS_BYTES), cut.single)
-
-        # With a depth of 0 there is still one K-block, of no steps, which gives zeros.
-        bounds = [size(n) if isinstance(n, int) else f"size_max({size(n)}, 1)" for n in cut.axes]
-        loops = tuple(Loop(f"d{axis}", "0", bounds[axis]) for axis in range(cut.blocked))
-        indices = [loop.variable for loop in loops] + ["k"] * (not cut.single)
-        count = str(cut.steps) if cut.single else f"size_min({size(cut.axes[cut.blocked])} - k, {cut.steps})"
-        if not all(isinstance(length, int) for length in cut.axes[: cut.blocked]):
-            count = f"{size(self.depth)} > 0 ? {count} : 0"
+    def loops(self, cut: KBlocks) -> Depth:
+        """With a depth of 0 there is still one K-block, of no steps, which gives zeros."""
+        size, outer, length = self.size, cut.axes[: cut.blocked], cut.axes[cut.blocked]
+        *bounds, end = (size(n) if isinstance(n, int) else f"size_max({size(n)}, 1)" for n in (*outer, length))
+        loops = tuple(Loop(f"d{axis}", "0", bound) for axis, bound in enumerate(bounds))
+        count = str(cut.steps) if cut.single else f"size_min({size(length)} - k, {cut.steps})"
+        count = count if shapes.is_static(outer) else f"{size(self.depth)} > 0 ? {count} : 0"
         fields = {"runs": count, "length": size(cut.axes[-1])} if cut.nested else {"length": count}
-        fields["left_start"] = size.index(zip(indices, left.strides, strict=False))
-        for side, walk in (("left", left), ("right", right)):
-            fields |= {
-                f"{side}_run": size(walk.strides[cut.blocked] * cut.nested),
-                f"{side}_step": size(walk.strides[-1]),
-            }
-        fields["sums_row"] = str(tile.columns if cut.single else block.columns)
-        last = [*(f"{loop.variable} + 1 == {loop.end}" for loop in loops), f"k + {cut.steps} >= {bounds[cut.blocked]}"]
-        number = sizes.product(cut.axes[: cut.blocked]) * sizes.ceil_divide(cut.axes[cut.blocked], cut.steps)
-        deep = not isinstance(number, int) or number > CARRY_PERIOD
-
-        # An odd number of cache lines between steps spreads them over the cache's sets.
-        line = CACHE_LINE // self.node.dtype.itemsize
-        reused = method.transposed and self.spacing == 1 and block.columns >= PANELS_TO_COPY_LEFT * tile.columns
-        left_copy = (
-            (-(-block.rows // line) | 1) * line
-            if reused and self.lanes > 1 and self.site.target.minimises == "time"
-            else 0
+        fields["left_start"] = size.index(cut.start(cut.left))
+        for side, strides in (("left", cut.left), ("right", cut.right)):
+            fields |= {f"{side}_run": size(strides[cut.blocked] * cut.nested), f"{side}_step": size(strides[-1])}
+        number = sizes.product(outer) * sizes.ceil_divide(length, cut.steps)
+        deep = self.node.dtype == dtypes.FLOAT32 and not (isinstance(number, int) and number <= CARRY_PERIOD)
+        return Depth(
+            loops,
+            "" if cut.single else end,
+            cut.steps,
+            last=" && ".join([*(f"{loop.variable} + 1 == {loop.end}" for loop in loops), f"k + {cut.steps} >= {end}"]),
+            fields=tuple((name, value) for name, value in fields.items() if value != "0"),
+            carry_period=CARRY_PERIOD * deep,
         )
-        copies = method.panels == "copied" and block.rows >= rows_to_pack(tile)
-        surely = isinstance(self.height, int)
-        right_step = (tile.columns if surely else 0) if copies else right.strides[-1]
-        tiles_per_line = min(block.rows, sizes.smallest(self.height)) // tile.rows * line // tile.columns
-        tiles = choose_tiles(
-            tile,
+
+    def tiles(self, cut: KBlocks, strides: Strides, prefetch_every: int) -> tuple[Choice, ...]:
+        """The largest is specialised, if it does enough work to pay for compiling that."""
+        large = sizes.estimate(self.node.count * self.depth) >= WORTH_SPECIALISING and self.tile.lanes > 1
+        known = strides if large and self.site.target.minimises == "time" else None
+        return choose_tiles(
+            self.tile,
             self.height,
             self.columns,
             length=cut.axes[-1],
-            strides=self.strides(left_copy or left.strides[-1], right_step),
+            strides=known,
             nested=cut.nested,
-            prefetch_every=method.prefetches * max(n for n in (1, 2, UNROLLED_STEPS) if n == 1 or n <= tiles_per_line),
+            prefetch_every=prefetch_every,
         )
-        return self.plan(
-            ByPanels,
-            block,
-            tiles,
-            fields,
-            outer_depth=loops,
-            k_end="" if cut.single else bounds[cut.blocked],
-            k_steps=cut.steps,
-            last=" && ".join(last),
-            right_start=size.index(zip(indices, right.strides, strict=False)),
-            carry_period=CARRY_PERIOD * (deep and self.node.dtype == dtypes.FLOAT32),
+
+    def product(self, block: Blocking, cut: KBlocks, tiles: tuple[Choice, ...]) -> Product:
+        (task, tasks), count = self.task(block, cut), self.node.count
+        step = self.depth * (1 if self.tile.lanes > 1 else SCALAR_WORK) + step_work(self.site.group, self.lanes)
+        figures = {"tasks": tasks, "work": count * step, "flops": 2 * count * self.depth}
+        helpers, types = tuple(choice.tile for choice in tiles), c_types(self.tile.formats)
+        return Product(self.tile, types, tiles, task, self.loops(cut), self.epilogue, helpers=helpers, **figures)
+
+    def by_rows(self) -> ByRows:
+        target, tile, itemsize = self.site.target, self.tile, self.node.dtype.itemsize
+        cut = blocking.cut_depth(self.left_depth, self.right_depth, ROWS_K_BLOCK)
+        work = sizes.estimate(self.node.count) * (sizes.estimate(self.depth) + step_work(self.site.group, self.lanes))
+        tasks = min(math.ceil(2 * ENOUGH_TASKS * self.site.share), ENOUGH_TASKS, -(-work // TASK_WORK))
+        widest = target.cache_bytes // 2 // (cut.steps * itemsize)
+        block = blocking.wide_blocks(tile, self.extents, self.room, widest, cut.single, tasks)
+        crowded = cut.left[-1] * itemsize % CROWDED_STRIDE == 0 and 2 * cut.steps > ROWS_K_BLOCK
+        copies = crowded and self.spacing == 1 and block.columns >= 4 * tile.columns and self.lanes > 1
+        left_copy = COPIED_ROWS * (copies and target.minimises == "time")
+        tiles = self.tiles(cut, Strides.known(left_copy or cut.left[-1], cut.right[-1], self.spacing), 0)
+        return ByRows(**vars(self.product(block, cut, tiles)), left_copy=left_copy)
+
+    def by_panels(self) -> ByPanels:
+        tile, method, itemsize = self.tile, self.method, self.right.source.dtype.itemsize
+        row_bytes = min(tile.columns, round_up(sizes.estimate(self.columns), tile.lanes)) * itemsize
+        steps = (stride for walk in (self.left_depth, self.right_depth) for stride in walk.strides[-1:])
+        far = any(sizes.estimate(stride) >= FAR_STRIDE for stride in steps)
+        most = min(self.site.target.panel_bytes // row_bytes, LONGEST_K_BLOCK) // (2 if far else 1)
+        cut = blocking.cut_depth(self.left_depth, self.right_depth, most)
+        block = blocking.tall_blocks(tile, self.extents, self.room, cut.single)
+        # The tiles of a block share the prefetching of a panel, and must miss none of its cache lines.
+        share = min(block.rows, sizes.smallest(self.height)) // tile.rows * CACHE_LINE // row_bytes
+        every = method.prefetches * max(n for n in (1, 2, UNROLLED_STEPS) if n == 1 or n <= share)
+        copied = method.panels == "copied"
+        tiles = self.tiles(cut, Strides.known(cut.left[-1], 0 if copied else cut.right[-1], self.spacing), every)
+        return ByPanels(
+            **vars(self.product(block, cut, tiles)),
             whole_panels=self.columns % tile.columns == 0,
-            left_copy=left_copy,
-            copies_panels=("1" if surely else f"height >= {rows_to_pack(tile)}") if copies else "",
-            next_panel=size(self.right.layout.strides[self.batch]) if method.prefetches else "",
+            rows_to_copy=copied * min(rows_to_pack(tile), block.rows),
+            next_panel=self.size(self.right.layout.strides[self.batch]) if method.prefetches else "",
         )
 
 
-def plan_product(site: Site) -> Plan:
+def plan_product(site: Site) -> Product:
     """The kernel of a product and of what is fused after it."""
     planner = _Planner(site)
-    if isinstance(test := planner.method.by_rows, int):
-        return planner.by_rows() if test else planner.by_panels()
-    first, second = planner.by_rows(), planner.by_panels()
-    tasks, helpers = second.tasks + test * (first.tasks - second.tasks), first.helpers + second.helpers
-    return Either(site.size(test), first, second, tasks=tasks, work=first.work, flops=first.flops, helpers=helpers)
+    return planner.by_rows() if planner.method.by_rows else planner.by_panels()
