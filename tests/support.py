@@ -33,6 +33,12 @@ def needs_program(name):
     return shutil.which(name) or unavailable(f"needs the program {name}")
 
 
+def plans_of(function, kind=object):
+    """The plan of each step of a compiled function, or of those of one kind."""
+    steps = function._executable.program.run.steps
+    return [step.kernel.plan for step in steps if isinstance(step.kernel.plan, kind)]
+
+
 def run_python(*arguments, timeout=600, cwd=None, **environment):
     """Run Python in a new process that imports this checkout, and return what it printed."""
     variables = {**os.environ, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in environment.items()}}

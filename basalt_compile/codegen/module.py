@@ -15,7 +15,7 @@ from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels import plan_kernel, spelling
 from basalt_compile.kernels.plan import Helper, Plan
-from basalt_compile.kernels.site import Site
+from basalt_compile.kernels.site import Pointer, Site
 from basalt_compile.passes.access import is_literal
 from basalt_compile.schedule import Schedule
 from basalt_compile.schedule.chains import Chain
@@ -141,6 +141,10 @@ class Module:
         offset = self.size.index([(f"{turn} % 2" if home.alternates else turn, home.stride)], home.start)
         return f"((char *){base} + ({offset}))"
 
+    def _argument(self, home: Home, pointer: Pointer, offsets: Mapping[Temporary, str], chain: Chain | None) -> str:
+        address = f"({spelling.c_type(pointer.node.dtype)} *){self._address(home, offsets, chain)}"
+        return f"{address} + {pointer.start}" if pointer.start else address
+
     def _kernel(self, site: Site, plan: Plan, title: str, dimensions: Sequence[str]) -> Kernel:
         """The function for a plan, which is rendered only the first time."""
         pointers = site.pointers.values()
@@ -168,10 +172,7 @@ class Module:
         title = f"{layer}: {describe.formula(group)}" if layer else describe.formula(group)
         dimensions = sorted(site.size.used)
         sliced = slice_step(chain, chain.link(group), plan.tasks, self.size) if chain else None
-        buffers = (
-            f"({spelling.c_type(each.node.dtype)} *){self._address(home, offsets, chain)}{f' + {each.start}' * bool(each.start)}"
-            for home, each in site.pointers.items()
-        )
+        buffers = (self._argument(home, pointer, offsets, chain) for home, pointer in site.pointers.items())
         arguments = [sliced.task if sliced else "task", *buffers, *dimensions]
         tasks = chain.slices * sliced.tasks if chain and sliced else plan.tasks
         tasks, work, flops = (runs * figure for figure in (tasks, plan.work, plan.flops))

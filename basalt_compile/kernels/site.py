@@ -12,9 +12,10 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from basalt_compile.graph import sizes
+from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels import spelling
@@ -62,25 +63,29 @@ class Site:
         return self.chain.link(self.group).cut.parts if self.chain else 1
 
     @functools.cached_property
-    def lone_elements(self) -> dict[Home, int]:
-        """The buffers of which the kernel only reads one element, and which that is. Its parameter points there.
+    def starts(self) -> dict[Home, int]:
+        """The buffers whose walks all begin at one known element, and which that is. Their parameters point there.
 
         Kernels then differ less: the updates of equal weights, each with its own entry in a table of rates, are one.
         """
-        places: dict[Home, set[Size | None]] = defaultdict(set)
-        for member in self.group.members:
+        offsets: dict[Home, set[Size]] = defaultdict(set)
+        for member in () if self.group.closed else self.group.members:
             for access in member.reads:
-                moves = any(access.layout.coalesced().strides)
-                places[self.schedule.home_of(access.source)].add(None if moves else access.layout.offset)
-            for node in (member.node, *(access.source for access in member.operands)):
-                places[self.schedule.home_of(node)].add(None)
-        return {home: first for home, (first, *others) in places.items() if isinstance(first, int) and not others}
+                offsets[self.schedule.home_of(access.source)].add(access.layout.offset)
+            offsets[self.schedule.home_of(member.node)].add(member.region.offset if member.region else 0)
+            for access in member.operands:
+                offsets[self.schedule.home_of(access.source)].add(0)
+        return {home: first for home, (first, *others) in offsets.items() if isinstance(first, int) and not others}
+
+    def from_pointer(self, node: Node, walk: Layout) -> Layout:
+        """A walk over a node's elements, as seen from its parameter."""
+        return replace(walk, offset=walk.offset - self.starts.get(self.schedule.home_of(node), 0))
 
     def pointer(self, node: Node, written: bool = False) -> str:
         """The parameter that points at a node's elements."""
         home = self.schedule.home_of(node)
         if home not in self.pointers:
-            self.pointers[home] = Pointer(node, f"p{len(self.pointers)}", self.lone_elements.get(home, 0))
+            self.pointers[home] = Pointer(node, f"p{len(self.pointers)}", self.starts.get(home, 0))
         self.pointers[home].written |= written
         return f"${self.pointers[home].placeholder}"
 

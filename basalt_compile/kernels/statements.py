@@ -156,10 +156,11 @@ class Block:
             return self.define(
                 spelling.conversion(self.site.size(source.attrs["size"]), dtypes.INT64, dtype), dtype, False
             )
-        index, step = self.place(access.layout)
         if source.op is not leaves.IOTA:
-            index = "0" if self.site.schedule.home_of(source) in self.site.lone_elements else index
-            return self.load(self.site.pointer(source), index, step, dtype)
+            return self.load(
+                self.site.pointer(source), *self.place(self.site.from_pointer(source, access.layout)), dtype
+            )
+        index, step = self.place(access.layout)
         if step == 0:
             return self.define(spelling.conversion(f"({index})", dtypes.INT64, dtype), dtype, False)
         ramp = f"ivec_ramp({index}, {self.site.size(step)})"
@@ -196,7 +197,7 @@ class Block:
     def store(self, member: Member, value: Value) -> None:
         """Write a value where the member's goes."""
         pointer = self.site.pointer(member.node, written=True)
-        index, step = self.place(member.region or Layout.dense(member.node.shape))
+        index, step = self.place(self.site.from_pointer(member.node, member.region or Layout.dense(member.node.shape)))
         if step == 0:
             self.statements.append(Statement(value.text, f"{pointer}[{index}]"))
             return

@@ -61,7 +61,8 @@ class Tile(Helper):
         """Its size, and a letter and a number for each other field that is set."""
         fields = (self.nested, self.unrolled, self.remainder, self.prefetch_every, *self.strides)
         marks = "".join(f"{letter}{number:d}" for letter, number in zip("nueplrs", fields, strict=True) if number)
-        return f"tile_{self.microkernel.instructions.name}_{self.microkernel.rows}x{self.microkernel.columns}_{marks.replace('-', 'm')}"
+        size = f"{self.microkernel.rows}x{self.microkernel.columns}"
+        return f"tile_{self.microkernel.instructions.name}_{size}_{marks}".replace("-", "m")
 
     @property
     def types(self) -> Formats:

@@ -9,7 +9,7 @@ from typing import Any
 
 from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.frontend import functions
-from basalt_compile.frontend.leaves import constant
+from basalt_compile.frontend.leaves import constant, random_key
 from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.nn.dropout import Dropout
 from basalt_compile.nn.linear import Linear, is_batch_first, positive
@@ -17,7 +17,7 @@ from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry
 from basalt_compile.ops import attention, random
 
-_attention_weights = lift(attention.attention_weights)
+_attention, _attention_weights = lift(attention.attention), lift(attention.attention_weights)
 
 
 class _Alone(Tensor):
@@ -134,18 +134,18 @@ class MultiheadAttention(Module):
             "causal": causal or is_causal,
         }
         weights = None
-        if self.dropout is None and not need_weights:
-            gathered = functions.attention(q, k, v, **options)
-        else:
+        if need_weights:
             weights = _attention_weights(q, k, **options)
             weights = self.dropout(weights) if self.dropout else weights
-            gathered = weights @ v
+        elif self.dropout:
+            options |= {"dropout": self.dropout.p, "key": random_key(q._context), "switch": self.dropout._switch}
+        gathered = _attention(q, k, v, **options) if weights is None else weights @ v
         gathered = gathered.swapaxes(-2, -3)
         y = self.out_proj(gathered.reshape((*gathered.shape[:-2], self.embed_dim)))
         y = y.swapaxes(0, 1) if seq_first else y
         if need_weights is None:
             return _Alone(y._built, y._context, y._value) if like_torch else y
-        if weights is None or not need_weights:
+        if weights is None:
             return y, None
         return y, weights.mean(-3) if average_attn_weights else weights
 

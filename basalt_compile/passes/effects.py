@@ -66,6 +66,11 @@ def collect_effects(computation: Computation, options: Options) -> Computation:
     for variable, values in updates.items():
         # A layer that is applied twice updates its state twice, the second time from the first's result.
         value, *later = dict.fromkeys(values)
+        if later and variable in walk.ordered(plain.outputs):
+            raise GraphError(
+                f"{variable.name or 'a state'} is read and updated by a graph that is applied twice in one function: "
+                "call the function twice"
+            )
         for step in later:
             (value,) = walk.substitute([step], {variable: value})
         chained.append((variable, value))

@@ -23,13 +23,17 @@ from basalt_compile.passes.access import literal_value
 LONGEST = 10  # operations between the first product and the softmax
 
 
+def _reshaped(x: Node, shape: Shape) -> Node:
+    return x.inputs[0] if x.op is views.RESHAPE and x.inputs[0].shape == shape else views.reshape(x, shape)
+
+
 @dataclass(frozen=True)
 class _Scores:
     """`where(mask, q·kᵀ * scale, fill) + bias`, and the nodes that spell that out."""
 
     nodes: tuple[Node, ...]
     q: Node
-    k: Node
+    kt: Node
     scale: float = 1
     mask: Node | None = None
     fill: float = -math.inf
@@ -41,12 +45,12 @@ class _Scores:
 
         def moved(x: Node) -> Node:
             matrix = (1, 1, *x.shape)[-2:]
-            return views.reshape(views.broadcast_to(x, old + matrix), stack + matrix) if x.rank > 2 else x
+            return _reshaped(views.broadcast_to(x, old + matrix), stack + matrix) if x.rank > 2 else x
 
         if stack == old:
             return self
         mask, bias = (x and moved(x) for x in (self.mask, self.bias))
-        return replace(self, q=moved(self.q), k=moved(self.k), mask=mask, bias=bias)
+        return replace(self, q=moved(self.q), kt=moved(self.kt), mask=mask, bias=bias)
 
 
 def _number(x: Node) -> float | None:
@@ -87,9 +91,9 @@ def _after(inner: _Scores, node: Node, at: int) -> _Scores | None:
 
 def _scores(node: Node, steps: int = LONGEST) -> _Scores | None:
     if _is_stack_of_products(node):
-        q, k = node.inputs[0], views.swapaxes(node.inputs[1], -1, -2)
+        q, kt = node.inputs
         # Heads that were merged with the batch are told apart again, or else they might have to be copied.
-        return _Scores((node,), q, k).stacked_as(
+        return _Scores((node,), q, kt).stacked_as(
             max(q, q.inputs[0] if _restacks(q) else q, key=lambda x: x.rank).shape[:-2]
         )
     if not steps or not (_restacks(node) or node.op in (add, subtract, multiply, divide, where)):
@@ -132,7 +136,7 @@ def _attention(product: Node) -> tuple[Node, list[Node]] | None:
             return None
     if x.attrs["axes"] != (x.rank - 1,) or (scores := _scores(x.inputs[0])) is None:
         return None
-    q, k, v = aligned(scores.q, scores.k, views.reshape(v, scores.q.shape[:-2] + v.shape[-2:]))
+    q, k, v = aligned(scores.q, views.swapaxes(scores.kt, -1, -2), _reshaped(v, scores.q.shape[:-2] + v.shape[-2:]))
     mask, bias = (
         each and views.fit_to(each, (*q.shape[:-1], k.shape[-2]), "attention") for each in (scores.mask, scores.bias)
     )

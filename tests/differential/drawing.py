@@ -61,7 +61,7 @@ class Writer:
 
     def define(self, expression):
         tensor, name = eval(expression, self.build.names), f"t{len(self.lines)}"
-        if self.count(tensor.shape) > MAX_ELEMENTS or tensor.ndim > 6:
+        if self.count(tensor._node.shape) > MAX_ELEMENTS or tensor.ndim > 6:
             raise bc.ShapeError("too large")
         self.build.names[name] = self.tensors[name] = tensor
         self.lines.append(f"{name} = {expression}")
@@ -88,10 +88,10 @@ class Writer:
         """Usually the latest tensor, so that chains grow long, and otherwise an earlier one, which is then shared."""
         names = [name for name in reversed(self.tensors) if self.tensors[name].ndim in ranks]
         name = (self.pick(names) if self.chance(3) else names[0]) if names else self.fresh(ranks[0])
-        return name, self.tensors[name].shape
+        return name, self.tensors[name]._node.shape
 
     def like(self, shape, dtype=None):
-        names = [name for name, tensor in self.tensors.items() if tensor.shape == tuple(shape)]
+        names = [name for name, tensor in self.tensors.items() if tensor._node.shape == tuple(shape)]
         return self.pick(names) if names and not self.chance(3) else self.leaf(shape, dtype)
 
     def axis(self, shape):
@@ -243,7 +243,9 @@ class Writer:
         if self.chance(3):
             self.emit(f"output({self.pick(names)})")
         for state in [line.split()[0] for line in self.lines if " = state(" in line]:
-            alike = [name for name in reversed(names) if self.tensors[name].shape == self.tensors[state].shape]
+            alike = [
+                name for name in reversed(names) if self.tensors[name]._node.shape == self.tensors[state]._node.shape
+            ]
             self.emit(f"update({state}, {self.pick(alike)})")
         if self.tensors[names[-1]].dtype.kind == "f" and self.chance(2):
             self.emit(f"gradients({names[-1]})")

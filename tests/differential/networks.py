@@ -50,14 +50,14 @@ class Network(Writer):
         return f'{self.kind}({len(self.lines)}, {shape}, "float32")'
 
     def latest(self):
-        return self.activations[-1], self.tensors[self.activations[-1]].shape
+        return self.activations[-1], self.tensors[self.activations[-1]]._node.shape
 
     def add(self, expression):
         self.activations.append(self.define(expression))
 
     def residual(self):
         x, shape = self.latest()
-        alike = [name for name in self.activations[:-1] if self.tensors[name].shape == shape]
+        alike = [name for name in self.activations[:-1] if self.tensors[name]._node.shape == shape]
         return f"{x} {self.pick('+*')} {self.pick(alike or [x])}"
 
 

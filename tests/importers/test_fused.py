@@ -37,7 +37,11 @@ def test_embeddings():
             "y, lengths, total = ms.EmbedLayerNormalization(ids, segments, words, places, kinds, g, c, mask, at)",
             'bare, zeros = ms.EmbedLayerNormalization<epsilon = 0.1>(ids, "", words, places, "", g, c)',
         ],
-        words=normal(20, 8), places=normal(9, 8), kinds=normal(2, 8), g=normal(8), c=normal(8) / 2,
+        words=normal(20, 8),
+        places=normal(9, 8),
+        kinds=normal(2, 8),
+        g=normal(8),
+        c=normal(8) / 2,
     )
     ids = [np.arange(b * s, dtype="i4").reshape(b, s) for b, s in SIZES]
     assert_like_runtime(source, [{"ids": a, "segments": a % 2, "mask": np.int32(a < 12), "at": a % 9} for a in ids])
@@ -97,7 +101,9 @@ def test_a_convolutional_network_that_a_session_has_saved(tmp_path):
             f"t_c = {convolved}(t_b, w) t_d = HardSigmoid<alpha = 0.3>(t_c)",
             f"t_e = {convolved}(t_d, w, c) t_f = Relu(t_e) t_g = Flatten(t_f) t_h = Gemm(t_g, m, c) y = Tanh(t_h)",
         ],
-        w=normal(3, 3, 3, 3) / 4, c=normal(3), m=normal(108, 3) / 20,
+        w=normal(3, 3, 3, 3) / 4,
+        c=normal(3),
+        m=normal(108, 3) / 20,
         low=np.float32(0),
         high=np.float32(1),
     )

@@ -15,6 +15,7 @@ from basalt_compile.kernels.site import SCALAR_WORK, TASK_WORK, Site
 from basalt_compile.kernels.statements import Block, NoVectorFormError, step_work, sweeps
 from basalt_compile.kernels.tiles import UNROLLED_STEPS, Choice, Strides, c_types, choose_tiles, round_up
 from basalt_compile.passes.products import CACHE_LINE, Method, axes_of, rows_to_pack
+from basalt_compile.passes.reductions import ENOUGH_TASKS
 
 LONGEST_K_BLOCK = 1024  # steps; it also bounds how many terms are added one after another
 FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their K-blocks are shorter

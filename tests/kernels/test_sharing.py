@@ -4,6 +4,7 @@ import numpy as np
 
 import basalt_compile as bc
 from basalt_compile import nn, optim
+from basalt_compile.kernels.product.plans import Product
 
 
 def kernels_of(function):
@@ -15,7 +16,7 @@ def test_more_equal_layers_need_no_more_products():
         x = bc.input("x", ("batch", 48))
         net = nn.Sequential(*(nn.Sequential(nn.Linear(48, 48), nn.Tanh()) for _ in range(layers)))
         function = bc.compile([x], net(x).mean(), optimizer=optim.AdamW(net.parameters()))
-        return sum("matmul" in kernel.name for kernel in kernels_of(function))
+        return sum(isinstance(kernel.plan, Product) for kernel in kernels_of(function))
 
     assert products(4) == products(12)
 

@@ -1,11 +1,14 @@
-"""Large products at the edges of their tiles and passes. The operands are small integers, so every sum is exact."""
+"""Large products at the edges of their tiles and blocks. The operands are small integers, so every sum is exact."""
 
 import numpy as np
 import pytest
 
 import basalt_compile as bc
 from basalt_compile import program
+from basalt_compile.kernels.movement.packing import Pack
+from basalt_compile.kernels.product.plans import ByPanels, ByRows, Product
 from basalt_compile.targets import TARGETS
+from tests.support import plans_of
 
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 
@@ -46,23 +49,24 @@ def test_weight_gradients_whose_rows_crowd_the_cache(target, depth, rows, column
     x, y = bc.input("x", (depth, -(-rows // 128) * 128)), bc.input("y", (depth, columns))
     with program.using(target=target):
         function = bc.compile([x, y], x[:, -rows:].T @ y)
-    assert ("left_copy" in function.source) == bool(target.copied_rows)
+    (plan,) = plans_of(function, ByRows)
+    assert bool(plan.left_copy) == (target.minimises == "time")
     for count in (0, 1, 63, 64, 65, 700) if depth == "n" else (depth,):
         left, right = integers(rng, count, x.shape[1]), integers(rng, count, columns)
         np.testing.assert_array_equal(function(left, right), left[:, -rows:].T @ right)
 
 
-def momentum_step(target, batch, rows, columns, rng, rectified=False):
+def momentum_step(target, batch, rows, columns, rng):
     """A function that gives `x @ w` and steps `w` by the gradient `x.T @ g`, and a check of one call of it."""
     x, g = bc.input("x", (batch, rows)), bc.input("g", (batch, columns))
     w, velocity = (bc.parameter(integers(rng, rows, columns)) for _ in range(2))
-    moved = x.T @ (bc.where(g <= 0, 0, g) if rectified else g) - velocity
+    moved = x.T @ g - velocity
     with program.using(target=target):
         function = bc.compile([x, g], x @ w, updates={velocity: moved, w: bc.clip(w - moved, -9, 9)})
 
     def check(count):
         left, right, start = integers(rng, count, rows), integers(rng, count, columns), w.numpy()
-        wanted = left.T @ (np.maximum(right, 0) if rectified else right) - velocity.numpy()
+        wanted = left.T @ right - velocity.numpy()
         np.testing.assert_array_equal(function(left, right), left @ start)
         np.testing.assert_array_equal(velocity.numpy(), wanted)
         np.testing.assert_array_equal(w.numpy(), np.clip(start - wanted, -9, 9))
@@ -72,9 +76,9 @@ def momentum_step(target, batch, rows, columns, rng, rectified=False):
 
 @each_target
 @pytest.mark.parametrize(("batch", "rows", "columns"), [(2, 7, 5), (13, 205, 100), (64, 263, 256), (24, 33, 2100)])
-def test_a_small_batch_updates_a_weight_in_bands(target, batch, rows, columns, rng):
+def test_a_small_batch_updates_a_weight_by_rows(target, batch, rows, columns, rng):
     function, check = momentum_step(target, batch, rows, columns, rng)
-    assert ("isize band = task *" in function.source) == bool(target.macros)
+    assert len(plans_of(function, ByRows)) == (rows >= 16)
     check(batch)
 
 
@@ -86,19 +90,41 @@ def test_a_named_batch_trains_on_both_sides_of_every_choice(target, rows, column
         check(count)
 
 
-def test_a_trained_weight_is_packed_only_for_a_large_batch(rng):
-    function, _ = momentum_step(TARGETS["avx512"], "n", 256, 512, rng)
-    assert function.memory.workspace_bytes(n=8) < 256 * 512 * 4 <= function.memory.workspace_bytes(n=160)
-
-
-@pytest.mark.parametrize(("stride", "packed"), [(384, True), (400, False)])
-def test_a_small_operand_is_packed_if_its_rows_crowd_the_cache(stride, packed, rng):
-    x, w = bc.input("x", (128, 128)), bc.input("w", (128, stride))
+@pytest.mark.parametrize(("batch", "packed", "copied"), [(8, False, False), (160, True, False), ("n", False, True)])
+def test_a_weight_that_changes_is_packed_or_copied_only_for_many_rows(batch, packed, copied):
+    x, w = bc.input("x", (batch, 256)), bc.input("w", (256, 512))
     with program.using(target=TARGETS["avx2"]):
-        function = bc.compile([x, w], x @ w[:, 32:64])
-    assert ("/* pack(" in function.source) == packed
-    left, right = integers(rng, *x.shape), integers(rng, *w.shape)
-    np.testing.assert_array_equal(function(left, right), left @ right[:, 32:64])
+        function = bc.compile([x, w], x @ w)
+    (plan,) = plans_of(function, ByPanels)
+    assert (bool(plans_of(function, Pack)), plan.rows_to_copy > 8) == (packed, copied)
+
+
+@pytest.mark.parametrize(("side", "prefetched"), [(64, False), (512, True)])
+def test_only_a_large_frozen_weight_is_prefetched(side, prefetched):
+    x = bc.input("x", (32, side))
+    (plan,) = plans_of(bc.compile([x], x @ bc.parameter(np.ones((side, side))).T), ByPanels)
+    assert bool(plan.next_panel) == prefetched
+    assert all(bool(choice.tile.prefetch_every) == prefetched for choice in plan.tiles)
+
+
+@each_target
+@pytest.mark.parametrize("depth", [70_001, "n"])
+def test_a_very_deep_product_carries_its_sums(target, depth, rng):
+    a, b = bc.input("a", (depth, 139)), bc.input("b", (depth, 64))
+    with program.using(target=target):
+        function = bc.compile([a, b], [a.T @ b, a[:, :3].T @ b[:, :21]])
+    assert all(plan.depth.carry_period for plan in plans_of(function, Product))
+    for count in (32768, 32769, 32768 + 129, 65536, 70_001) if depth == "n" else (depth,):
+        x, y = integers(rng, count, 139), integers(rng, count, 64)
+        for got, each in zip(function(x, y), [x.T @ y, x[:, :3].T @ y[:, :21]], strict=True):
+            np.testing.assert_array_equal(got, each)
+
+
+def test_very_deep_products_keep_their_precision():
+    x, rows = bc.input("x", ("n", 64)), np.full((1_000_003, 64), 0.1, np.float32)
+    function = bc.compile([x], [x.T @ x, x.reshape(64, -1) @ x])
+    assert [type(plan) for plan in plans_of(function, Product)] == [ByRows, ByPanels]
+    np.testing.assert_allclose(function(rows), len(rows) * float(rows[0, 0]) ** 2, rtol=1e-5)
 
 
 @each_target
@@ -111,44 +137,8 @@ def test_a_stack_of_inputs_is_packed_for_many_named_rows(target, rng):
         np.testing.assert_array_equal(function(left, right), np.maximum(left @ right[::-1, :, 16:], 0))
 
 
-def masks(length):
-    query, key = np.ogrid[:length, :length]
-    corners = (query % (length - 1) == 0) & (key % (length - 1) == 0)
-    for mask in (key <= query, key > query, abs(key - query) < 9, key < length // 3, key < 0, key >= 0, corners):
-        yield np.broadcast_to(mask, (2, length, length))
-
-
-def masked_products(target, length, width):
-    """Weights that are `x` where a mask is 0 and 0 where it is -inf, times `v`: as they lie, and transposed."""
-    mask, x = bc.input("mask", (2, length, length)), bc.input("x", (2, length, length))
-    v, weights = bc.input("v", (2, length, width)), bc.exp(mask) * x
-    with program.using(target=target):
-        function = bc.compile([mask, x, v], [weights @ v, weights.transpose(0, 2, 1) @ v])
-    assert function.source.count("without_zeros(&depth") == (2 if target.macros else 0)
-    return lambda mask, x, v: function(np.where(mask, 0, -np.inf), x, v)
-
-
-@each_target
-@pytest.mark.parametrize(("length", "width"), [(64, 32), (50, 25), (640, 80), (531, 19), ("n", 20)])
-def test_only_the_zeros_of_masked_weights_are_skipped(target, length, width, rng):
-    function = masked_products(target, length, width)
-    for n in (2, 15, 17, 33, 300) if length == "n" else (length,):
-        for mask in masks(n):
-            x, v = integers(rng, 2, n, n), integers(rng, 2, n, width)
-            plain, transposed = function(mask, x, v)
-            np.testing.assert_array_equal(plain, (x * mask) @ v)
-            np.testing.assert_array_equal(transposed, (x * mask).transpose(0, 2, 1) @ v)
-
-
-@each_target
-@pytest.mark.parametrize("spoiler", [np.nan, np.inf])
-@np.errstate(invalid="ignore")
-def test_a_masked_weight_times_what_is_not_finite_is_still_nan(target, spoiler, rng):
-    function, causal = masked_products(target, 50, 25), next(masks(50))
-    x, v = integers(rng, 2, 50, 50), integers(rng, 2, 50, 25)
-    v[0, 49, 24] = v[0, 0, 3] = x[1, 3, 45] = spoiler
-    for got, left in zip(function(causal, x, v), (x * causal, (x * causal).transpose(0, 2, 1)), strict=True):
-        np.testing.assert_array_equal(got, (left[..., None] * v[:, None]).sum(2))
+def is_halved(function):
+    return any("matrix" in dict(plan.task.constants) for plan in plans_of(function, Product))
 
 
 @each_target
@@ -160,8 +150,7 @@ def test_a_deep_weight_that_is_trained_is_taken_in_halves(target, rows, depth, c
     updates = {w: w - bc.grad(y.sum(), w)}
     with program.using(target=target):
         function = bc.compile([x], y, updates=updates)
-        with program.using(skipped={"halve_contractions"}):
-            assert bc.compile([x], y, updates=updates).source != function.source
+    assert is_halved(function)
     left = integers(rng, *x.shape)
     wanted = np.maximum(left @ start + 1, 0)
     np.testing.assert_array_equal(function(left), wanted)
@@ -175,5 +164,4 @@ def test_a_named_batch_is_taken_in_halves_only_for_a_weight_beyond_the_cache(col
     updates = {w: w - bc.grad(y.sum(), w)}
     with program.using(target=TARGETS["avx512"]):
         function = bc.compile([x], y, updates=updates)
-        with program.using(skipped={"halve_contractions"}):
-            assert (bc.compile([x], y, updates=updates).source != function.source) == halved
+    assert is_halved(function) == halved

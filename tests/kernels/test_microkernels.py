@@ -1,0 +1,68 @@
+"""Every row of the table against NumPy, called as its contract says, at and around its edges."""
+
+import ctypes
+import itertools
+
+import numpy as np
+import pytest
+
+from basalt_compile.codegen.rendering import amalgamate, spelled
+from basalt_compile.graph import sizes
+from basalt_compile.kernels.tiles import Strides, choose_tiles
+from basalt_compile.native.toolchain import toolchain
+from basalt_compile.targets import TARGETS
+from basalt_compile.targets.microkernels import MICROKERNELS, microkernels_for
+
+LEFT_STEP, SPACING, GUARD = 3, 200, 5
+FIELDS = "runs length left_start left_run left_step right_run right_step sums_row"
+
+
+class KBlock(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_ssize_t) for name in FIELDS.split()),
+        ("add", ctypes.c_int),
+        ("ahead", ctypes.c_size_t * 2),
+    )
+
+
+def tiles_of(row):
+    """The whole tile, specialised and not, and one at each edge."""
+    columns = row.columns * 2 - (0 if row.registers_across else row.lanes)
+    for strides in (None, Strides(LEFT_STEP, row.columns, SPACING)):
+        options = {"length": sizes.named("n"), "strides": strides, "nested": True, "prefetch_every": 2}
+        yield from (choice.tile for choice in choose_tiles(row, row.rows + 1, columns, **options))
+
+
+def check(function, row, tile, runs, length, add, rng):
+    left, right = (rng.integers(-4, 5, 4000).astype(name) for name in row.formats[:2])
+    sums = rng.integers(-4, 5, (tile.rows + 1, tile.columns + GUARD)).astype(row.formats.sums)
+    block = KBlock(runs, length, 2, 50, LEFT_STEP, 900, row.columns, sums.shape[1], add)
+    wanted = sums.copy()
+    wanted[: tile.rows, : tile.columns] *= add
+    for run, step in np.ndindex(runs, length):
+        a, b = left[2 + run * 50 + step * LEFT_STEP :: SPACING], right[run * 900 + step * row.columns :]
+        wanted[: tile.rows, : tile.columns] += np.outer(a[: tile.rows].astype(sums.dtype), b[: tile.columns])
+    rows = np.uintp(left.ctypes.data + np.arange(tile.rows) * SPACING * left.itemsize)
+    function(*(ctypes.c_void_p(each.ctypes.data) for each in (sums, rows, right)), ctypes.byref(block))
+    np.testing.assert_array_equal(sums, wanted, err_msg=f"{tile} with {runs} runs of {length}")
+
+
+def rows_of(target):
+    """Those that need no feature are left to the target that has none."""
+    rows = (row for formats in {row.formats for row in MICROKERNELS} for row in microkernels_for(target, formats))
+    return [row for row in rows if row.features or not target.features]
+
+
+def test_every_row_serves_some_target():
+    assert {row for target in TARGETS.values() for row in rows_of(target)} == set(MICROKERNELS)
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_microkernels_keep_their_contract(target, tmp_path, rng):
+    cases = [(row, tile) for row in rows_of(target) for tile in dict.fromkeys(tiles_of(row))]
+    source = [f"#define LANES {target.lanes}", amalgamate("basalt_microkernel.h")]
+    source += [spelled(tile).replace("static NOINLINE", "") for tile in dict.fromkeys(tile for _, tile in cases)]
+    toolchain().build(["\n".join(source)], tmp_path / "tiles.so")
+    library = ctypes.CDLL(str(tmp_path / "tiles.so"))
+    for (row, tile), runs, length in itertools.product(cases, (1, 3), (0, 1, 3, 4, 5, 13)):
+        check(getattr(library, tile.name), row, tile.microkernel, runs, length, (runs + length) % 2, rng)
