@@ -125,8 +125,10 @@ class _Planner:
 
     def scoring(self) -> Scoring:
         x, how, size = self.x, self.how, self.size
-        mask, bias = (each and self.operand(Access(each.source, each.layout.broadcast(self.scores))) for each in x[3:5])
-        key = x.key and Matrix(self.site.start_of(x.key), "0", "0")
+        mask, bias = (
+            self.operand(Access(each.source, each.layout.broadcast(self.scores))) if each else None for each in x[3:5]
+        )
+        key = Matrix(self.site.start_of(x.key), "0", "0") if x.key else None
         operands = Operands(
             self.operand(x.q), self.operand(x.k, "shared"), self.operand(x.v, "shared"), mask, bias, key
         )

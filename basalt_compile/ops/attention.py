@@ -130,7 +130,7 @@ def _reference(*operands: Array, g: Array | None = None, of: str = "", **attrs: 
     if x.bias is not None:  # one that is huge swallows the scores, as it does in the operands' dtype
         scores = np.where(np.abs(x.bias) >= 1e30, scores.astype(x.q.dtype), scores)
     if how.offset is not None:
-        scores = np.where(np.arange(k.shape[-2]) <= np.arange(q.shape[-2])[:, None] + how.offset, scores, -np.inf)
+        scores = np.where(np.arange(k.shape[-2]) <= np.arange(q.shape[-2])[:, None] + attrs["offset"], scores, -np.inf)
     weights = SOFTMAX.reference(scores, (-1,), how.zeros == "hidden")  # type: ignore[misc]
     weights = np.where(np.isnan(weights), 0, weights) if how.zeros == "all" else weights
     kept = 1 if x.key is None else (random.draws_reference(x.key, scores.shape) >= np.float32(how.dropout)) * how.boost

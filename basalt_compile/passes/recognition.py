@@ -80,8 +80,8 @@ def _after(inner: _Scores, node: Node, at: int) -> _Scores | None:
         return None
     inner = inner.stacked_as(node.shape[:-2])
     if node.op is add or (node.op is subtract and at == 0):
-        bias = other if node.op is add else -other
-        return replace(inner, bias=bias if inner.bias is None else inner.bias + bias)
+        term = other if node.op is add else -other
+        return replace(inner, bias=term if inner.bias is None else inner.bias + term)
     if node.op is where and number is not None and number < math.inf and (inner.mask is None or inner.fill == number):
         mask = node.inputs[0] if at == 1 else ~node.inputs[0]
         bias = inner.bias and where(mask, inner.bias, 0)

@@ -74,8 +74,8 @@ def plan_transform(site: Site, node: Node) -> Transform:
     common = nest, terms, side + 2, size(channels), tuple(sweeps(channels, site.target.lanes)), flag
     work, flops = places.count * SCALAR_WORK, places.count * 8
     if inward:
-        squares, lengths = (in_image(node.inputs[0]), planes), tuple(map(size, node.attrs["lengths"]))
-        return Inward(site.buffers(places), *squares, *common, lengths, tasks=nest.tasks, work=work, flops=flops)
+        pixels, lengths = in_image(node.inputs[0]), tuple(map(size, node.attrs["lengths"]))
+        return Inward(site.buffers(places), pixels, planes, *common, lengths, tasks=nest.tasks, work=work, flops=flops)
     image, strides = node.inputs[2], tuple(map(size, site.group.members[0].operands[3].layout.strides))
     direct = in_image(image), size(image.shape[-1]), strides
     return Outward(
