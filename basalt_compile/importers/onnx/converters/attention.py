@@ -15,7 +15,6 @@ from basalt_compile.importers.common import known
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, assembly, attention, contraction, leaves, transcendental, views
-from basalt_compile.ops.arithmetic import where
 from basalt_compile.ops.elementwise import cast
 
 _DOUBLE = 11  # the number of that element type
@@ -82,9 +81,10 @@ def attend(
         terms.append(_capped_scores(q, k, scale, softcap))
         q, k, scale = views.slice_axis(q, 3, 0, 1), views.slice_axis(k, 3, 0, 1), 0
     mask = functools.reduce(operator.and_, truths) if truths else None
-    if terms:
-        mask = arithmetic.add_all(terms) if mask is None else where(mask, arithmetic.add_all(terms), -math.inf)
-    return attention.attention(q, k, v, mask=mask, causal=offset is not None, offset=offset or 0, scale=scale)
+    bias = arithmetic.add_all(terms) if terms else None
+    return attention.attention(
+        q, k, v, mask=mask, bias=bias, causal=offset is not None, offset=offset or 0, scale=scale
+    )
 
 
 @converter("Attention")
