@@ -51,8 +51,7 @@ def floating(kind: Tensor) -> Tensor:
 
 def rounded(values: Tensor, kind: Tensor) -> Tensor:
     """Float64 values, rounded to the float of such columns."""
-    # Without the sum between the two casts, GCC 12 vectorises them into nothing.
-    single, half = (values.astype("float32") + 0).astype("float64"), values.astype("float16").astype("float64")
+    single, half = (values.astype(dtype).astype("float64") for dtype in ("float32", "float16"))
     kind = floating(kind)
     return fn.where(has(kind, Kind.FLOAT32), single, fn.where(has(kind, Kind.FLOAT16), half, values))
 
