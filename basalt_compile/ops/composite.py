@@ -28,9 +28,9 @@ def composite(
     expand: Callable[..., Node],
     *,
     reference: Callable[..., Any],
-    gradient: Callable[..., Any],
+    gradient: Callable[..., Any] | None,
     valid: Callable[..., None] | None = None,
     infer: Callable[..., tuple[Shape, DType]] = like_first,
 ) -> Composite:
-    """Declare a composite primitive."""
+    """Declare a composite primitive. With no gradient of its own, it has that of its parts."""
     return Composite(name, Family.COMPOSITE, infer, reference, gradient, valid=valid, expand=expand)
