@@ -13,8 +13,10 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = npt.NDArray[Any]
 
 BOOL: DType = np.dtype("bool")
+INT8: DType = np.dtype("int8")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
+UINT8: DType = np.dtype("uint8")
 UINT32: DType = np.dtype("uint32")
 UINT64: DType = np.dtype("uint64")
 FLOAT16: DType = np.dtype("float16")

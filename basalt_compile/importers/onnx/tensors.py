@@ -12,7 +12,11 @@ from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
-from basalt_compile.ops import leaves
+from basalt_compile.ops import arithmetic, leaves
+from basalt_compile.ops.elementwise import CAST, cast
+from basalt_compile.ops.quantization import NIBBLES
+
+NIBBLE_OFFSET = 8  # what makes a signed number of 4 bits unsigned
 
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.SUPPORTED.values()}
 
@@ -56,6 +60,27 @@ def constant(array: Array, name: str | None = None) -> Node:
             f"the element type {'string' if array.dtype.kind in 'OUS' else array.dtype} is not supported"
         )
     return leaves.constant(array, array.dtype, name=name, copy=False)
+
+
+def codes(array: Array, name: str) -> Node:
+    """Elements of 2 or 4 bits, or small floats, in a dtype that holds their values. Integers stay two to a byte."""
+    if "int" not in array.dtype.name:
+        return constant(array.astype(np.float32), name)
+    signed = not array.dtype.name.startswith("u")
+    numbers = array.astype(np.int8 if signed else np.uint8)
+    if not array.ndim or array.shape[-1] % 2:
+        return constant(numbers, name)
+    halves = (numbers + NIBBLE_OFFSET * signed).astype(np.uint8)
+    nibbles = NIBBLES.make(constant(halves[..., ::2] | halves[..., 1::2] << 4, name))
+    return cast(nibbles, numbers.dtype) - NIBBLE_OFFSET if signed else nibbles
+
+
+def offset_nibbles(x: Node) -> Node | None:
+    """The unsigned nibbles behind signed `codes`, each greater by `NIBBLE_OFFSET`."""
+    if x.op is not arithmetic.subtract or x.inputs[0].op is not CAST:
+        return None
+    (nibbles,) = x.inputs[0].inputs
+    return nibbles if nibbles.op is NIBBLES and x.inputs[1] is leaves.scalar(NIBBLE_OFFSET, x.dtype) else None
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:
