@@ -95,6 +95,7 @@ ARCHITECTURES = {
     "opt": ("OPTForCausalLM", language, TEXT | {"ffn_dim": 24, "word_embed_proj_dim": 16}),
     "llama": ("LlamaForCausalLM", language, DECODER),
     "qwen3": ("Qwen3ForCausalLM", language, DECODER),
+    "mixtral": ("MixtralForCausalLM", language, DECODER | {"num_local_experts": 3, "num_hidden_layers": 1}),
     "gemma2": ("Gemma2ForCausalLM", language, DECODER | {"sliding_window": 4}),
     "t5": (
         "T5ForConditionalGeneration",

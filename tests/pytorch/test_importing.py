@@ -39,7 +39,8 @@ def test_onnx_is_not_needed():
 
 
 def test_inputs_are_named_and_outputs_flattened():
-    def forward(_, pair, scale, *, mask=None, unused=None):
+    def forward(_, pair, scale, *, unused=None, **more):
+        mask = more["mask"]
         return {"sum": (pair[0] + pair[1]) * scale, "nothing": None, "rest": [mask.logical_not(), pair[0].shape[0]]}
 
     x, rows = np.zeros((1, 2), np.float32), {0: "rows"}
@@ -108,11 +109,15 @@ def test_a_branch_on_a_size_fails_a_call_that_would_take_the_other_way(saved, tm
 def test_a_size_of_one_is_taken_where_the_branch_on_it_changes_nothing():
     net = module(lambda _, q: F.scaled_dot_product_attention(q, q, q, is_causal=bool(q.shape[1] > 1)))
     assert_alike(net, (torch.randn(2, 4, 3),), (torch.randn(2, 1, 3),), dynamic_shapes=({1: "length"},))
-    squeezing = bc.compile(
-        bc.from_torch(module(lambda _, x: x.squeeze()), torch.zeros(2, 1), dynamic_shapes=({0: "n"},))
-    )
-    with pytest.raises(bc.ShapeError, match="squeeze would drop"):
-        squeezing(np.zeros((1, 1)))
+
+
+def test_squeeze_keeps_a_named_axis_unless_that_changes_the_values():
+    def compiled(forward):
+        return bc.compile(bc.from_torch(module(forward), torch.zeros(2, 1, 3), dynamic_shapes=({0: "n"},)))
+
+    assert compiled(lambda _, x: x.squeeze() + 1)(np.zeros((1, 1, 3))).tolist() == [[1, 1, 1]]
+    with pytest.raises(bc.ShapeError, match="n != 1 by a squeeze"):
+        compiled(lambda _, x: x.squeeze().softmax(0))(np.zeros((1, 1, 3)))
 
 
 def test_numbers_that_are_read_from_tensors():

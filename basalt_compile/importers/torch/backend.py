@@ -5,7 +5,9 @@ The gradients come from Basalt's own autodiff, so attention, norms, convolutions
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,19 +28,35 @@ from basalt_compile.importers.torch.symbols import SYMBOLIC
 from basalt_compile.ops import effects, leaves
 
 Feeds = dict[Node, Array]
+OPENMP_SOFT_PAUSE = 1
+RESTART_SECONDS = 2.5e-4  # a few times what it costs to stop one of OpenMP's threads and start it again
+
+
+@functools.cache
+def _pause_openmp() -> Callable[[int], int]:
+    """PyTorch's threads spin for milliseconds after each of its operators, on the cores that Basalt's need."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", lambda kind: 0)
 
 
 class _Routine:
     """A compiled function, which takes what it needs from the values of more inputs than that."""
 
     def __init__(self, outputs: Sequence[Node], numbers: Sequence[Node], threads: int) -> None:
+        self._threads, self._seconds = threads, 0.0  # what the last call took
         used = [node for node in walk.ordered(outputs) if node.op is leaves.INPUT]
         self.inputs = list(dict.fromkeys([*numbers, *used]))
         named = {str(index): derived(y) for index, y in enumerate(outputs)}
         self.function = compile([derived(x) for x in self.inputs], named, threads=threads) if outputs else None
 
     def __call__(self, feeds: Feeds) -> list[Array]:
-        return list(self.function(*[feeds[x] for x in self.inputs]).values()) if self.function else []
+        if self.function is None:
+            return []
+        if self._threads > 1 and self._seconds > RESTART_SECONDS * self._threads:
+            _pause_openmp()(OPENMP_SOFT_PAUSE)
+        start = time.perf_counter()
+        results = self.function(*[feeds[x] for x in self.inputs])
+        self._seconds = time.perf_counter() - start
+        return list(results.values())
 
 
 def _array(tensor: torch.Tensor, order: Sequence[int]) -> Array:

@@ -18,6 +18,8 @@ from basalt_compile.errors import ErrorCode, UnsupportedError
 from basalt_compile.graph import sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.importers.torch.interpreter import place_of
+from basalt_compile.importers.torch.probes import squeezed_axes
 from basalt_compile.importers.torch.symbols import Symbols, dtype_of
 from basalt_compile.importers.torch.tracing import Trace
 from basalt_compile.ops import leaves
@@ -104,6 +106,12 @@ class Dimensions:
         for guard in self._guards():
             if guard.expr.free_symbols <= self._twins.keys():
                 yield guard.expr, f" in {guard.sloc}"
+
+        for part in self._trace.program.graph_module.modules():
+            for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+                kept = [size.node.expr for size in squeezed_axes(node).values() if isinstance(size, torch.SymInt)]
+                free = [size for size in kept if size.free_symbols and size.free_symbols <= self._twins.keys()]
+                yield from ((sympy.Ne(size, 1, evaluate=False), f" by a squeeze{place_of(node)}") for size in free)
 
     def _guards(self) -> Sequence[Any]:
         free = [size for x in self._examples.values() for size in _free_axes(x).values()]

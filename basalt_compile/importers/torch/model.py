@@ -207,6 +207,10 @@ def convert(model: Any, example_inputs: Any, dynamic_shapes: Any, trainable: boo
         raise ParameterError(f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
     if example_inputs is None:
         raise ParameterError("from_torch needs example inputs, to trace the module on")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UnsupportedError("PyTorch cannot export a TorchScript module: give the module that it was made from")
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise ParameterError(f"{type(model).__name__} has lazy layers that have no weights yet: call it once first")
     model = getattr(model, "_orig_mod", model)  # inside what torch.compile returns
     example = Example.of(model, example_inputs, dynamic_shapes)
     trace = tracing.trace(model, example, training=False)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from basalt_compile.importers.torch import snapshots
@@ -15,6 +16,25 @@ from basalt_compile.importers.torch.examples import Example
 from basalt_compile.importers.torch.translation import tensors_in
 
 TOLERANCE = 1e-4  # of the largest value; the two sides may take different kernels
+
+
+def squeezed_axes(node: torch.fx.Node) -> dict[int, Any]:
+    """If a node is a squeeze, the axes that it would drop at a size of 1, with their sizes in the trace."""
+    if getattr(node.target, "overloadpacket", None) not in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_):
+        return {}
+    shape = node.args[0].meta["val"].shape
+    axes = range(len(shape)) if len(node.args) == 1 else pytree.tree_leaves(node.args[1])
+    return {axis: shape[axis] for axis in axes if shape}
+
+
+class _AsImported(torch.fx.Interpreter):
+    """In a graph, a squeeze keeps each axis that it kept in the trace."""
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        if not (axes := squeezed_axes(node)):
+            return super().run_node(node)
+        dropped = [axis for axis, size in axes.items() if statically_known_true(size == 1)]
+        return node.target.overloadpacket.dims(self.env[node.args[0]], dropped)
 
 
 def _varied(example: Example, seed: int) -> Example:
@@ -30,7 +50,7 @@ def _varied(example: Example, seed: int) -> Example:
 def _results(run: Callable[..., Any], example: Example) -> list[torch.Tensor]:
     with torch.random.fork_rng(devices=()), torch.no_grad():
         torch.manual_seed(0)
-        return [result.clone() for result in tensors_in(run(*example.args, **example.kwargs))]
+        return [result.squeeze().clone() for result in tensors_in(run(*example.args, **example.kwargs))]
 
 
 def _alike(found: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> bool:
@@ -65,7 +85,7 @@ def agree(module: torch.nn.Module, program: ExportedProgram, example: Example) -
         given = iter(pytree.tree_leaves((args, kwargs)))
         specs = program.graph_signature.input_specs
         values = [next(given) if spec.kind is InputKind.USER_INPUT else stored[str(spec.target)] for spec in specs]
-        return torch.fx.Interpreter(program.graph_module).run(*values, enable_io_processing=False), [*module.buffers()]
+        return _AsImported(program.graph_module).run(*values, enable_io_processing=False), [*module.buffers()]
 
     def by_module(*args: Any, **kwargs: Any) -> Any:
         return module(*args, **kwargs), [*module.buffers()]

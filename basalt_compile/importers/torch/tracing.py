@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import random
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,6 +132,16 @@ def _keeping_backward() -> Iterator[None]:
         del base.apply
 
 
+def _name_keywords(module: torch.nn.Module, names: Iterable[str]) -> None:
+    """PyTorch cannot match free sizes with what `**kwargs` takes, so `forward` is given a signature that names it."""
+    original, signature = module.forward, inspect.signature(module.forward)
+    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    if extra := [name for name in names if name not in [each.name for each in named]]:
+        module.forward = lambda *args, **kwargs: original(*args, **kwargs)
+        added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra]
+        module.forward.__signature__ = signature.replace(parameters=[*named, *added])
+
+
 def _generators() -> Any:
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
@@ -160,6 +171,7 @@ def _exported(module: torch.nn.Module, example: Example) -> tuple[ExportedProgra
         warnings.filterwarnings("ignore", "The tensor attribute")
         module.register_forward_pre_hook(note)
         module.register_forward_hook(note)
+        _name_keywords(module, example.kwargs)
         # PyTorch fails on `self.last = x` if x is an input, but not if it is a view of one.
         viewing = register_module_buffer_registration_hook(
             lambda part, name, value: value.view_as(value) if isinstance(value, FakeTensor) else value

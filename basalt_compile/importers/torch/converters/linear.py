@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import shapes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
-from basalt_compile.ops import contraction, reductions, views
+from basalt_compile.ops import contraction, leaves, reductions, views
+from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.attention import attention
 from basalt_compile.ops.contraction import matmul
 
@@ -39,6 +41,18 @@ def _add_product(call: Call, x: Node, a: Node, b: Node, *, beta: Any = 1, alpha:
 @converter("einsum")
 def _einsum(call: Call, equation: str, operands: Sequence[Node], path: Any = None) -> Node:
     return contraction.einsum(equation, *map(call.working, operands))
+
+
+@converter("_grouped_mm", "transformers::grouped_mm_fallback")
+def _grouped(
+    call: Call, x: Node, weights: Node, ends: Node | None = None, bias: Any = None, out_dtype: Any = None
+) -> Node:
+    """Each run of rows, which `ends` closes, has its own matrix. All are applied, since the runs depend on data."""
+    if ends is None or bias is not None or (x.rank, weights.rank) != (2, 3):
+        raise UnsupportedError("it is supported only for runs of rows, with no bias")
+    runs = reductions.sum(ends <= views.expand_dims(leaves.iota(x.shape[0]), 1), 1, keepdims=True)
+    own = views.expand_dims(equal(runs, leaves.iota(weights.shape[0])), -1)
+    return reductions.sum(where(own, contraction.einsum("ri,gio->rgo", call.working(x), call.working(weights)), 0), 1)
 
 
 @decomposition("bilinear")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
 from typing import Any
 
 import torch
@@ -36,5 +36,7 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
         sides.append([(to.long().clamp(0, length - 1), share * ((to >= 0) & (to < length))) for to, share in taps])
     batch, values = torch.arange(x.shape[0]).view(-1, *[1] * len(sides)), x.movedim(1, -1)
     corners_of_cell = (zip(*taps, strict=True) for taps in itertools.product(*sides))
-    terms = [values[batch, *places] * math.prod(shares)[..., None] for places, shares in corners_of_cell]
+    terms = [
+        values[batch, *places] * functools.reduce(torch.mul, shares)[..., None] for places, shares in corners_of_cell
+    ]
     return sum(terms[1:], terms[0]).movedim(-1, 1).contiguous()

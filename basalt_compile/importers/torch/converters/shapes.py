@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from basalt_compile.errors import ErrorCode, UnsupportedError
+from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
-from basalt_compile.graph.sizes import Size, Symbolic
+from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.torch.converters.elementwise import operand
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
 from basalt_compile.ops import arithmetic, assembly, bits, effects, indexing, leaves, slicing, views
@@ -23,24 +23,11 @@ aten = torch.ops.aten
 
 @converter(
     *("view.default", "view_as", "_unsafe_view", "reshape", "reshape_as", "_reshape_alias"),
-    *("flatten.using_ints", "unflatten.int", "unsqueeze", "prims::collapse_view", "prims::split_dim"),
+    *("flatten.using_ints", "unflatten.int", "unsqueeze", "squeeze"),
+    *("prims::collapse_view", "prims::split_dim", "prims::squeeze"),
 )
 def _reshape(call: Call, x: Node, *_: Any) -> Node:
     return views.reshape(x, call.shape)
-
-
-@converter("squeeze", "prims::squeeze")
-def _squeeze(call: Call, x: Node, dim: Any = None) -> Node:
-    y = views.reshape(x, call.shape)
-    for axis in range(x.rank) if dim is None or not x.rank else dim if isinstance(dim, list) else [dim]:
-        if isinstance(size := x.shape[axis], Symbolic):
-            message = (
-                f"squeeze would drop the axis of size {size} when that is 1, and so change the rank: name its axes"
-            )
-            y = effects.guard(
-                y, arithmetic.not_equal(leaves.scalar(size, dtypes.INT64), 1), message, ErrorCode.SHAPE_MISMATCH
-            )
-    return y
 
 
 @converter("view.dtype")
