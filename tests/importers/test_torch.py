@@ -1,10 +1,12 @@
+"""ONNX files as PyTorch writes them."""
+
 import io
 
 import numpy as np
 import pytest
 
 import basalt_compile as bc
-from tests.support import ROOT, needs_module, run_python
+from tests.support import needs_module
 
 torch = needs_module("torch")
 needs_module("onnx")
@@ -47,41 +49,11 @@ def assert_close(found, wanted):
     np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4 * np.ptp(wanted) + 1e-6)
 
 
-@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 @pytest.mark.parametrize("build", [vision, text])
-def test_both_exporters_give_graphs_with_free_sizes(build, exporter):
+def test_what_pytorch_exports_keeps_its_free_sizes(build):
     torch.manual_seed(0)
-    net, draw, free = build()
-    if exporter == "dynamo":
-        graph = bc.from_torch(net, (draw(2, 5),), dynamic_shapes=(free,))
-        assert net.training
-    else:
-        file = io.BytesIO()
-        torch.onnx.export(net, (draw(2, 5),), file, dynamo=False, input_names=["x"], dynamic_axes={"x": free})
-        graph = bc.from_onnx(file.getvalue())
-    function = bc.compile(graph)
+    (net, draw, free), file = build(), io.BytesIO()
+    torch.onnx.export(net, (draw(2, 5),), file, dynamo=False, input_names=["x"], dynamic_axes={"x": free})
+    function = bc.compile(bc.from_onnx(file.getvalue()))
     for x in (draw(1, 1), draw(3, 9)):
         assert_close(function(x.numpy()), net.eval()(x))
-
-
-@pytest.mark.parametrize("build", [vision, text])
-def test_gradients_match_pytorchs(build):
-    torch.manual_seed(0)
-    net, draw, _ = build()
-    x = draw(3, 6)
-    graph, y = bc.from_torch(net.eval(), x, trainable=True), net(x)
-    direction = torch.randn_like(y)
-    (y * direction).sum().backward()
-    weights, named = graph.parameters(), dict(net.named_parameters(remove_duplicate=False))
-    assert len(weights) == len(list(net.parameters()))
-    gradients = bc.grad((graph.outputs[0] * direction.numpy()).sum(), weights)
-    for weight, found in zip(weights, bc.compile(graph.inputs, gradients)(x.numpy()), strict=True):
-        assert_close(found, named[weight.name].grad)
-
-
-def test_the_fine_tuning_example_learns_and_exports(tmp_path):
-    needs_module("sklearn")
-    printed = run_python(ROOT / "examples" / "fine_tune.py", cwd=tmp_path)
-    before, after = (float(line.split()[-1]) for line in printed.splitlines() if line.startswith("accuracy"))
-    assert before < 0.6 < 0.85 < after
-    assert list((tmp_path / "build" / "fine_tune").glob("*.c"))

@@ -49,6 +49,19 @@ def test_a_transformer_trains_with_every_size_free():
     assert_trains_alike(net, [torch.randint(9, shape) for shape in ((3, 5), (4, 6))], dynamic=True)
 
 
+def test_attention_that_is_spelled_out_saves_no_scores():
+    def attend(q):
+        return (q @ q.mT / 2).softmax(-1) @ q
+
+    q, saved = torch.randn(2, 3, 7, 4, requires_grad=True), []
+    function = compiled(attend)
+    function(q)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        y = function(q)
+    assert saved == [q.shape]
+    assert_close(*(torch.autograd.grad(each.sin().sum(), q) for each in (y, attend(q))))
+
+
 def test_a_transformer_infers():
     net, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
     padding = torch.tensor([[False, False, True], [False, False, False]])

@@ -29,13 +29,15 @@ def test_what_pytorch_cannot_export_is_told_with_its_line():
         bc.from_torch(module(lambda _, x: x if x.sum() > 0 else -x), torch.zeros(3))
 
 
-def test_onnx_is_not_needed():
-    program = """if True:
-        import sys, torch, basalt_compile as bc
-        sys.modules.update(onnx=None, onnxscript=None)
-        print(bc.from_torch(torch.nn.ReLU().eval(), torch.zeros(2)).outputs[0].shape)
-    """
-    assert run_python("-c", program).strip() == "(2,)"
+def test_the_command_runs_a_saved_program_without_onnx(tmp_path):
+    net, x = nn.Linear(3, 2), torch.randn(5, 3)
+    torch.export.save(torch.export.export(net, (x[:2],), dynamic_shapes=({0: Dim("rows")},)), tmp_path / "net.pt2")
+    np.save(tmp_path / "x.npy", x.numpy())
+    program = "import sys; sys.modules.update(onnx=None, onnxscript=None); from basalt_compile.cli import main; main()"
+    run_python("-c", program, "run", "net.pt2", "x.npy", "-o", "y.npy", cwd=tmp_path)
+    assert_close(np.load(tmp_path / "y.npy"), net(x))
+    with pytest.raises(bc.ParameterError, match=r"x\.npy is not a program"):
+        bc.from_torch(tmp_path / "x.npy")
 
 
 def test_inputs_are_named_and_outputs_flattened():

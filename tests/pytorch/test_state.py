@@ -52,6 +52,12 @@ def test_buffers_are_carried_saved_reset_and_copied_back(tmp_path):
         function(inputs[0][0], [5])
 
 
+def test_a_model_with_state_cannot_be_applied_twice_in_one_function():
+    graph = bc.from_torch(module(lambda self, x: self.total.add_(x) * 1, total=torch.ones(2)), torch.zeros(2))
+    with pytest.raises(bc.GraphError, match="applied twice"):
+        bc.compile(graph.inputs, graph(graph(*graph.inputs)))
+
+
 def test_an_export_carries_the_state(tmp_path):
     net = module(lambda self, x: self.total.add_(x) * 1, total=torch.ones(2))
     folder = bc.compile(bc.from_torch(net, torch.zeros(2))).export(tmp_path, name="total")

@@ -19,6 +19,7 @@ from basalt_compile.importers.torch.symbols import SYMBOLIC, Symbols, dtype_of
 from basalt_compile.importers.torch.translation import Translation
 from basalt_compile.ops import effects, leaves, views
 from basalt_compile.passes.effects import choose_mode
+from basalt_compile.passes.recognition import recognise_attention
 
 KEY_SPACING = 0xD1B54A32D192ED03  # odd and irregular, so that both halves of each key differ from the last one's
 
@@ -112,7 +113,7 @@ class Capture:
         def unchanging(node: Node) -> Node:  # each call brings a key of its own
             return node.inputs[0] if node.op is effects.WITH_UPDATE else node
 
-        return list(map(Passed, walk.rewrite(choose_mode(nodes, True), unchanging), orders))
+        return list(map(Passed, recognise_attention(walk.rewrite(choose_mode(nodes, True), unchanging)), orders))
 
     def size(self, number: Any) -> Size:
         """A size or a stride, in terms of the names of `numbers`."""

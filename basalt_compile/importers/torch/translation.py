@@ -305,6 +305,7 @@ class Translation(TorchDispatchMode):
             self._keep(call, lambda *operands: convert(call, *operands, **options), operands)
         except (BasaltError, TypeError) as error:
             reason = str(error) if isinstance(error, BasaltError) else f"this form of it is not supported: {error}"
+            reason = reason.replace("fix it with dims=", "leave it out of dynamic_shapes")  # the option is ONNX's
             self._refuse(operator, args, kwargs, result, self.missing(operator, reason))
         return result
 

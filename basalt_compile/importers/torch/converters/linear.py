@@ -55,9 +55,9 @@ def _grouped(
     return reductions.sum(where(own, contraction.einsum("ri,gio->rgo", call.working(x), call.working(weights)), 0), 1)
 
 
-@decomposition("bilinear")
-def _bilinear(a: torch.Tensor, b: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    y = torch.einsum("...i,oij,...j->...o", a, weight, b)
+@converter("bilinear")
+def _bilinear(call: Call, a: Node, b: Node, weight: Node, bias: Node | None = None) -> Node:
+    y = contraction.einsum("...i,oij,...j->...o", *map(call.working, (a, weight, b)))
     return y if bias is None else y + bias
 
 
