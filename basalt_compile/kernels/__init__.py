@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from basalt_compile.graph.node import Family, Node, Op
-from basalt_compile.kernels import attention, forest
+from basalt_compile.kernels import attention, forest, nearest
 from basalt_compile.kernels.loop.planner import plan_loop
 from basalt_compile.kernels.movement import filling, indexed, packing, winograd
 from basalt_compile.kernels.plan import Plan
@@ -13,6 +13,7 @@ from basalt_compile.kernels.product.planner import plan_product
 from basalt_compile.kernels.site import Site
 from basalt_compile.ops import indexing, lowered, windows
 from basalt_compile.ops.forest import FOREST
+from basalt_compile.ops.nearest import NEAREST
 
 STANDALONE: dict[Op, Callable[[Site, Node], Plan]] = {
     indexing.GATHER: indexed.plan_gather,
@@ -26,6 +27,7 @@ STANDALONE: dict[Op, Callable[[Site, Node], Plan]] = {
     lowered.ATTEND: attention.plan_forward,
     lowered.ATTEND_BACKWARD: attention.plan_backward,
     FOREST: forest.plan_forest,
+    NEAREST: nearest.plan_nearest,
 }
 
 

@@ -13,6 +13,7 @@ from sklearn.pipeline import make_pipeline, make_union
 
 import basalt_compile as bc
 from basalt_compile import ml
+from basalt_compile.ops import reference
 from tests.support import needs_module
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -186,15 +187,20 @@ def test_the_libraries_own_exceptions_do_not_leak():
         (3, 1.0, {"n_neighbors": 1, "metric": "chebyshev"}),
         (3, 0.1, {"algorithm": "ball_tree", "metric": "l1"}),
         (3, 1.0, {"algorithm": "ball_tree", "n_neighbors": 2}),
+        (3, 1.0, {"p": 3, "n_neighbors": 4}),
         (40, 1.0, {}),
     ],
     ids=str,
 )
-def test_neighbours_at_one_distance_are_chosen_as_in_scikit_learn(columns, step, options):
+def test_neighbours_at_one_distance_are_chosen_as_in_scikit_learn(columns, step, options, tmp_path):
     random = np.random.default_rng(3)
     points, rows = (random.integers(0, 4, (count, columns)) * step for count in (250, 300))
     model = neighbors.KNeighborsRegressor(**options).fit(points, random.normal(size=250))
-    np.testing.assert_allclose(imported(model)(rows), model.predict(rows), atol=1e-12)
+    bc.save(tmp_path / "model.basalt", bc.from_sklearn(model))
+    graph = bc.load(tmp_path / "model.basalt")
+    np.testing.assert_allclose(bc.compile(graph)(rows), model.predict(rows), atol=1e-12)
+    (meant,) = reference.evaluate(graph._output_nodes, {graph._input_nodes[0]: rows[:20]})
+    np.testing.assert_allclose(meant, model.predict(rows[:20]), atol=1e-12)
 
 
 @pytest.mark.parametrize(("trees", "classes", "dtype"), [(10, 2, "f4"), (20, 2, "f4"), (6, 2, "i8"), (6, 3, "f8")])

@@ -18,9 +18,9 @@ from tests.differential.scripts import Build
 from tests.ops.cases import CASES, SCALAR_CASES, VECTOR_CASES
 from tests.support import needs_program
 
-# Loops, forests and what a graph asks about a table have suites of their own.
+# Loops, forests, neighbours and what a graph asks about a table have suites of their own.
 TESTED_ELSEWHERE = {"loop", "closed_loop", "scan", "step_variable", "step_input", "final", "stacked", "forest"}
-TESTED_ELSEWHERE |= {"named_columns", "given_kind"}
+TESTED_ELSEWHERE |= {"named_columns", "given_kind", "nearest"}
 TESTED_ELSEWHERE |= {"incoming_gradient", "with_gradient", "no_gradient", "starts_at"}  # with PyTorch's models
 SMOOTH = [case for case in CASES if case.dtype == "float32" and not case.special]
 

@@ -1,9 +1,4 @@
-"""scikit-learn's nearest neighbours, with its choice among points at one distance.
-
-It pushes the points through a heap of the k nearest so far, in the order in which its tree finds them. Which of two
-equally distant points stays depends on that order and on the heap's layout, so both are followed here. A branch that
-the tree prunes holds no point that would have entered the heap, so nothing needs pruning.
-"""
+"""scikit-learn's nearest neighbours, searched in its own tree so that ties fall the same way."""
 
 from __future__ import annotations
 
@@ -17,15 +12,15 @@ import numpy as np
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.frontend import functions as fn
 from basalt_compile.frontend.tensor import Tensor, lift
-from basalt_compile.graph import dtypes
-from basalt_compile.graph.node import Node
+from basalt_compile.graph.dtypes import Array
 from basalt_compile.ml import neighbors, predictions
 from basalt_compile.ml.importing.registry import predicts
 from basalt_compile.ml.predictions import Methods, fitted
-from basalt_compile.ops import arithmetic, indexing, leaves, reductions, scan, views
+from basalt_compile.ops import nearest
 
 MOST_ADDED_IN_ORDER = 32  # columns; by default scikit-learn grows a tree over at most 15
 _POWERS = neighbors.POWERS | {"l2": 2, "l1": 1, "cityblock": 1, "infinity": math.inf}
+_search = lift(nearest.nearest)
 
 
 def _distances(x: Tensor, points: Any, name: str, p: float) -> Tensor:
@@ -55,69 +50,26 @@ def _lower_bounds(tree: Any, x: Tensor, p: float) -> Tensor:
     return _joined(gaps, p)
 
 
-def _visits(tree: Any, x: Tensor, p: float) -> Tensor:
-    """For each row, the points' numbers in the order of its search. A leaf is filled up with the number of points."""
-    _, listed, nodes, _ = tree.get_arrays()
-    count = len(nodes) // 2 + 1  # the tree is complete, so its last nodes are the leaves
-    starts, ends = nodes["idx_start"][-count:, None], nodes["idx_end"][-count:, None]
-    places = starts + np.arange((ends - starts).max())
-    members = np.where(places < ends, np.take(listed, places, mode="clip"), len(listed))
-    bounds = _lower_bounds(tree, x, p)
-    right_first = (bounds[:, 1::2] > bounds[:, 2::2]).astype("int64")
-    visited = fn.zeros_like(right_first[:, :1])
-    for _ in range(count.bit_length() - 1):
-        swapped = fn.take_along_axis(right_first, visited, 1)
-        pairs = fn.stack([2 * visited + 1 + swapped, 2 * visited + 2 - swapped], 2)
-        visited = pairs.reshape(x.shape[0], 2 * visited.shape[1])
-    return fn.take(fitted(members, "leaves", np.int64), visited - (count - 1), 0).reshape(x.shape[0], members.size)
-
-
-@lift
-def _through_heap(distances: Node, k: int) -> Node:
-    """The places along the rows of `distances` that a max-heap of k, given each in turn, is left with.
-
-    A smaller value replaces the root and sinks along the path of larger children, the left of two equal ones. That
-    path does not depend on the value, so all slots move at once: slot i has the children 2i + 1 and 2i + 2.
-    """
-    slots = np.arange(k)
-    ancestors = np.maximum(((slots + 1) >> np.arange(max(k.bit_length() - 1, 1))[:, None]) - 1, 0)
-
-    def rows(x: Node, chosen: Any) -> Node:
-        return indexing.take(x, leaves.constant(np.minimum(chosen, k - 1), dtypes.INT64), 0)
-
-    def column(values: Any) -> Node:
-        return leaves.constant(values[..., None])
-
-    def push(heap: Sequence[Node], item: Sequence[Node]) -> tuple[list[Node], list[Node]]:
-        (values, places), (value, place) = heap, item
-        left, right = rows(values, 2 * slots + 1), rows(values, 2 * slots + 2)  # an only child is read twice
-        own, sibling = rows(values, ancestors), rows(values, np.maximum(ancestors - 1 + 2 * (ancestors % 2), 0))
-        larger = arithmetic.where(column((ancestors % 2 == 1) | (ancestors == 0)), own >= sibling, own > sibling)
-        moves, child = reductions.all(larger, 0) & (values > value), arithmetic.maximum(left, right)
-        rises = column(2 * slots + 1 < k) & (child > value)
-        child_place = arithmetic.where(left >= right, rows(places, 2 * slots + 1), rows(places, 2 * slots + 2))
-        return [
-            arithmetic.where(moves, arithmetic.where(rises, child, value), values),
-            arithmetic.where(moves, arithmetic.where(rises, child_place, place), places),
-        ], []
-
-    count, points = distances.shape
-    empty = [views.full((k, count), math.inf, dtypes.FLOAT64), views.full((k, count), 0, dtypes.FLOAT64)]
-    (_, places), _ = scan.scan(push, empty, [views.transpose(distances), leaves.iota(points, dtypes.FLOAT64)])
-    return views.transpose(places)
+def _leaves(model: Any) -> Array:
+    """The numbers of the points in each leaf, filled up to whole blocks with the number of points."""
+    listed, starts, ends = np.arange(model.n_samples_fit_), np.zeros((1, 1), int), np.array([[model.n_samples_fit_]])
+    if model._tree is not None:
+        _, listed, nodes, _ = model._tree.get_arrays()
+        starts, ends = (nodes[name][len(nodes) // 2 :, None] for name in ("idx_start", "idx_end"))
+    places = starts + np.arange(math.ceil((ends - starts).max() / nearest.LANES) * nearest.LANES)
+    return np.where(places < ends, np.take(listed, places, mode="clip"), len(listed))
 
 
 def _nearest(model: Any, x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """The powered distances to the nearest points, nearest first, and those points' numbers."""
-    x, k = predictions.finite(x, model), int(model.n_neighbors)
-    distances, visits = _distances(x, np.asarray(model._fit_X, np.float64), "points", p), None
-    if model._tree is not None and len(model._tree.get_arrays()[2]) > 1:
-        visits = _visits(model._tree, x, p)
-        distances = fn.take_along_axis(fn.pad(distances, ((0, 0), (0, 1)), constant_values=math.inf), visits, 1)
-    places = _through_heap(distances, k).astype("int64")
-    nearest, order = fn.top_k(fn.take_along_axis(distances, places, 1), k, 1, largest=False)
-    places = fn.take_along_axis(places, order, 1)
-    return nearest, places if visits is None else fn.take_along_axis(visits, places, 1)
+    x, members = predictions.finite(x, model), _leaves(model)
+    padded = np.pad(np.asarray(model._fit_X, np.float64), ((0, 1), (0, 0)), constant_values=math.inf)
+    points = fitted(padded[members.reshape(len(members), -1, nearest.LANES)].swapaxes(2, 3), "points")
+    bounds = _lower_bounds(model._tree, x, p) if len(members) > 1 else fn.zeros_like(x[:, :1])
+    heap = _search(x, points, bounds, model.n_neighbors, p)
+    distances, order = fn.top_k(heap[:, 0], model.n_neighbors, 1, largest=False)
+    places = fn.take_along_axis(heap[:, 1].astype("int64"), order, 1)
+    return distances, fn.take(fitted(members.ravel(), "members", np.int64), places)
 
 
 @predicts("KNeighborsClassifier KNeighborsRegressor")
