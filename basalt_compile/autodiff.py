@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
-from basalt_compile.graph import walk
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import arithmetic, assembly, leaves, reductions, scan, views
@@ -59,7 +59,9 @@ def pull_back(seeds: Mapping[Node, Node], wrt: Sequence[Node], stop_at: Containe
     order, wanted = walk.ordered(seeds, stop_at), set(wrt)
     active: set[Node] = set()
     for node in order:
-        if node.dtype.kind == "f" and (node in wanted or (node not in stop_at and not active.isdisjoint(node.inputs))):
+        if dtypes.is_float(node.dtype) and (
+            node in wanted or (node not in stop_at and not active.isdisjoint(node.inputs))
+        ):
             active.add(node)
 
     arriving = {node: [seed] for node, seed in seeds.items() if node in active}
@@ -88,7 +90,7 @@ def gradients(y: Node, wrt: Sequence[Node]) -> list[Node | None]:
     if y.count != 1:
         raise ShapeError(f"a gradient needs a scalar, but {y.describe('the value')}: take its sum or mean")
     for node in (y, *wrt):
-        if node.dtype.kind != "f":
+        if not dtypes.is_float(node.dtype):
             raise ParameterError(f"gradients are of floats, but {node.name or 'a tensor'} is {node.dtype}")
     return pull_back({y: views.ones_like(y)}, wrt)
 

@@ -13,6 +13,7 @@
     }
 DEFINE_BIT_CAST(float_from_bits, float, uint32_t)
 DEFINE_BIT_CAST(double_from_bits, double, uint64_t)
+DEFINE_BIT_CAST(bits_of_float, uint32_t, float)
 DEFINE_BIT_CAST(bits_of_double, uint64_t, double)
 
 /* A float16 is held as its bits: a sign, 5 of exponent and 10 of fraction. */
@@ -24,19 +25,34 @@ INLINE float float_from_half(uint16_t half)
     return half >> 15 ? -size : size;
 }
 
-INLINE uint16_t half_from_double(double value)
+/* A bfloat16 is the upper half of a float's bits. */
+INLINE float float_from_bfloat(uint16_t bfloat) { return float_from_bits((uint32_t)bfloat << 16); }
+
+/* Ties go to even. A NaN is made quiet, since its lower half may hold all that tells it from an infinity. */
+INLINE uint16_t bfloat_from_float(float value)
+{
+    const uint32_t bits = bits_of_float(value);
+    return (uint16_t)((value != value ? bits | 0x400000u : bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
+}
+
+/* The nearest float of 16 bits, of which `fraction` are the fraction's. Going through float would round twice. */
+INLINE uint16_t narrow_from_double(double value, int fraction)
 {
     const uint64_t bits = bits_of_double(value), sign = bits >> 48 & 0x8000u, size = bits << 1 >> 1;
-    const int exponent = (int)(size >> 52) - 1023;
-    if (value != value) return (uint16_t)(sign | 0x7E00u);
-    if (exponent > 15) return (uint16_t)(sign | 0x7C00u);
-    if (exponent < -25) return (uint16_t)sign;
-    const int dropped = exponent < -14 ? 28 - exponent : 42;
+    const uint64_t infinity = 0x7FFFu >> fraction << fraction;
+    const int bias = 0x3FFF >> fraction, exponent = (int)(size >> 52) - 1023, lowest = 1 - bias;
+    if (value != value) return (uint16_t)(sign | infinity | 1u << (fraction - 1));
+    if (exponent > bias) return (uint16_t)(sign | infinity);
+    if (exponent < -bias - fraction) return (uint16_t)sign;
+    const int dropped = 52 - fraction + (exponent < lowest ? lowest - exponent : 0);
     const uint64_t digits = (size & 0xFFFFFFFFFFFFFu) | (uint64_t)1 << 52;
     /* Ties go to even. A carry out of the fraction raises the exponent, as it should. */
     const uint64_t rounded = (digits + ((uint64_t)1 << (dropped - 1)) - 1 + (digits >> dropped & 1)) >> dropped;
-    return (uint16_t)(sign | ((exponent < -14 ? 0 : (uint64_t)(exponent + 14) << 10) + rounded));
+    return (uint16_t)(sign | ((exponent < lowest ? 0 : (uint64_t)(exponent - lowest) << fraction) + rounded));
 }
+
+INLINE uint16_t half_from_double(double value) { return narrow_from_double(value, 10); }
+INLINE uint16_t bfloat_from_double(double value) { return narrow_from_double(value, 7); }
 
 /* As in NumPy: the quotient is rounded down, and the remainder has the divisor's sign. */
 #define DEFINE_REAL_FUNCTIONS(real, f)                                                      \

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from basalt_compile.errors import ParameterError
-from basalt_compile.graph import walk
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import arithmetic, effects, leaves, reductions, slicing, views
@@ -39,7 +39,7 @@ class Summary:
         self._loss, self._rows = loss, rows
         nodes = walk.ordered([loss])
         self._fed, self._sized = _above(nodes, leaves.INPUT), _above(nodes, leaves.SIZE)
-        smooth = [node for node in nodes if node.dtype.kind == "f" and node.op is not effects.STOP_GRADIENT]
+        smooth = [node for node in nodes if dtypes.is_float(node.dtype) and node.op is not effects.STOP_GRADIENT]
         trained = _above(smooth, leaves.PARAMETER)
         self._ends = {node for node in nodes if any(x.count != 1 for x in (node, *_operands(node)))}
         self._steps = walk.ordered([loss], self._ends)

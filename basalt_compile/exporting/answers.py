@@ -23,6 +23,7 @@ MAX_SAMPLES = 128  # of each output, so that the self-test stays small whatever 
 WHOLE_BYTES, MAX_INPUT_BYTES = 1 << 16, 1 << 24  # real inputs above the first are cut, and above the second left out
 NUDGES, NUDGE_PLACES = 3, 128  # pairs of runs that measure a result's rounding, and their size in last places
 MOST_ROUNDING = 0.05  # of an output's largest value; more is never put down to rounding
+NARROW_SHARES = {dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2}  # four units in the last place
 SMALLEST_SCALE = 1e-2  # below it an output may be all rounding, so differences are taken as a share of this
 
 
@@ -66,10 +67,10 @@ def _known(result: Array, pairs: Sequence[tuple[Array, Array]], call: int) -> Kn
     Their second difference cancels the slope and leaves the rounding. The median leaves out a jump at a threshold.
     """
     samples = _sampled(result)
-    if result.dtype.kind != "f":
+    if not dtypes.is_float(result.dtype):
         flipped = np.median([np.mean(up != result) for up, _ in pairs if result.size] or [0])
         return Known(samples, min(np.ceil(flipped * len(samples)), len(samples) // 8))
-    share = 4e-3 if result.dtype == dtypes.FLOAT16 else 1e-3 if call else 1e-4  # a call builds on those before it
+    share = NARROW_SHARES.get(result.dtype, 1e-3 if call else 1e-4)  # a call builds on those before it
     with np.errstate(all="ignore"):
         gaps = [np.abs(up.astype(np.float64) + down - result - result) for up, down in pairs]
     noise = 4 * float(np.median([gap[np.isfinite(gap)].max(initial=0) for gap in gaps] or [0]))

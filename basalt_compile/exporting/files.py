@@ -12,7 +12,7 @@ from basalt_compile.codegen.rendering import amalgamate, render
 from basalt_compile.errors import ErrorCode
 from basalt_compile.exporting import answers, names, state, trials, weights
 from basalt_compile.exporting.bundle import Bundle, Entry
-from basalt_compile.graph import sizes
+from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.kernels import spelling
@@ -38,7 +38,7 @@ def _is_recipe(given: object) -> bool:
 
 def _expected(values: Array) -> list[str]:
     """The samples of an output: floats as doubles, and the rest as uint64_t."""
-    if values.dtype.kind != "f":
+    if not dtypes.is_float(values.dtype):
         return [f"{value}u" for value in values.astype(np.uint64).tolist()]
     special = {"nan": "(double)NAN", "inf": "HUGE_VAL", "-inf": "-HUGE_VAL"}
     digits = ".17g" if values.dtype.itemsize == 8 else ".9g"
@@ -145,6 +145,8 @@ def spell_out(bundle: Bundle, *, guest: bool = False) -> dict[str, bytes | bytea
         "c_type": spelling.c_type,
         "evaluate": sizes.evaluate,
         "expected": _expected,
+        "is_float": dtypes.is_float,
+        "has_bfloat16": any(each.node.dtype == dtypes.BFLOAT16 for entry in bundle.entries for each in entry.arguments),
         "python": ascii,
         "words": _words,
         "array_words": _array_words,

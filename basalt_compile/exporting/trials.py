@@ -39,7 +39,9 @@ class Recipe:
         draws = _draws(count, seed)
         if dtype == dtypes.FLOAT16:  # from 0.5 to 1, by their bits
             return (0x3800 + draws).astype(np.uint16).view(np.float16)
-        if dtype.kind == "f":
+        if dtype == dtypes.BFLOAT16:
+            return (0x3F00 + draws // 8).astype(np.uint16).view(dtype)
+        if dtypes.is_float(dtype):
             return (self.first + self.span * (2 * draws + 1) / (2 * LEVELS)).astype(dtype)
         return (self.first + draws * self.span // LEVELS).astype(dtype)
 
@@ -68,7 +70,7 @@ def _within(domain: Domain, node: Node, plain: Recipe, seed: int) -> Recipe | Ar
         is_pixel = node.dtype.kind in "iu" and node.dtype.itemsize == 1 and plain is _INTEGERS[0]
         return Recipe(int(np.iinfo(node.dtype).min), 256) if is_pixel else plain
     first, count = domain.first.astype(np.int64), domain.count
-    if node.dtype.kind != "f":
+    if not dtypes.is_float(node.dtype):
         count = np.minimum(count, min(int(dtypes.extremes(node.dtype)[1]), 2**31) - first + 1)
         if bounded.all() and np.ptp(first) == np.ptp(count) == 0:
             return Recipe(int(first[0]), int(count[0]))
@@ -84,7 +86,7 @@ def made_up(computation: Computation, dims: Mapping[str, int]) -> Iterator[Trial
     for guided, integers, floats in itertools.product((True, False), _INTEGERS, _FLOATS):
         trial: list[Recipe | Array] = []
         for seed, (node, domain) in enumerate(zip(computation.inputs, known, strict=True), 1):
-            plain = floats if node.dtype.kind == "f" else integers
+            plain = floats if dtypes.is_float(node.dtype) else integers
             trial.append(_within(domain, node, plain, seed) if guided else plain)
         if (key := tuple(each if isinstance(each, Recipe) else each.tobytes() for each in trial)) not in seen:
             seen.add(key)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from basalt_compile import program
 from basalt_compile.errors import ErrorCode
-from basalt_compile.graph import walk
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import effects, reductions, views
 from basalt_compile.ops.arithmetic import isfinite
@@ -39,7 +39,7 @@ def stay_finite(updates: Iterable[tuple[Node, Node]]) -> list[Check]:
     return [
         unless(reductions.all(isfinite(value) | ~isfinite(variable)), spoiled(variable))
         for variable, value in updates
-        if variable.dtype.kind == "f"
+        if dtypes.is_float(variable.dtype)
     ]
 
 
@@ -49,4 +49,4 @@ def running_statistics(inputs: tuple[Node, ...], roots: Iterable[Node]) -> dict[
     if not any(node.op is effects.WITH_UPDATE for node in walk.ordered(computation.outputs)):
         return {}
     updates = collect_effects(computation, program.current_options()).updates
-    return {state: value for state, value in updates if state.dtype.kind == "f"}
+    return {state: value for state, value in updates if dtypes.is_float(state.dtype)}

@@ -44,11 +44,11 @@ def _next_value(variable: Node, value: Node) -> Node:
     name = variable.name or "a variable"
     if not leaves.is_variable(variable):
         raise ParameterError(f"only a state or a parameter can be updated, not {variable}")
-    if variable.dtype.kind != value.dtype.kind:
+    if dtypes.computing(variable.dtype).kind != dtypes.computing(value.dtype).kind:
         raise ParameterError(f"{name} is {variable.dtype}, but its update is {value.dtype}: convert it with astype")
     stored = cast(value, variable.dtype)
-    if value.dtype.itemsize > variable.dtype.itemsize:
-        fits = isfinite(stored) | ~isfinite(value) if value.dtype.kind == "f" else equal(stored, value)
+    if dtypes.promote(value.dtype, variable.dtype) != variable.dtype:
+        fits = isfinite(stored) | ~isfinite(value) if dtypes.is_float(value.dtype) else equal(stored, value)
         message = f"{name} is {variable.dtype}, which cannot hold its next value: make it {value.dtype}"
         stored = effects.guard(stored, reductions.all(fits), message)
     return views.assume_shape(stored, variable.shape, f"the update of {name}")

@@ -58,7 +58,11 @@ def _kinds(x: Node, table: Any) -> tuple[Kind, ...]:
 
 def _check_integers(x: Node, table: Any) -> None:
     """A DataFrame with any column of floats becomes floats as a whole, before its integers can be converted."""
-    if hasattr(table, "iloc") and (array := np.asarray(table)).dtype.kind == "f" and (np.abs(array) >= 2.0**53).any():
+    if (
+        hasattr(table, "iloc")
+        and dtypes.is_float((array := np.asarray(table)).dtype)
+        and (np.abs(array) >= 2.0**53).any()
+    ):
         raise ParameterError(f"the input {x.name!r} is {x.dtype}, but some columns are floats: convert them")
 
 
@@ -103,7 +107,7 @@ class Questions:
         They would be worked on with other roundings, and a threshold or a search for a value can make much of those.
         """
         nodes = walk.ordered(self._graph._output_nodes) if self._tables else ()
-        if not any(node.op is FOREST or (node.op is equal and node.inputs[0].dtype.kind == "f") for node in nodes):
+        if not any(node.op is FOREST or (node.op is equal and dtypes.is_float(node.inputs[0].dtype)) for node in nodes):
             return {}
 
         def differs(x: Node, dtype: str) -> bool:

@@ -63,13 +63,17 @@ class _Operands:
         if calls.holds_tensors(value):  # reading them would cut their gradients, and fix parameters at today's values
             return _stack(value)
         wide = any(tensor.dtype == dtypes.FLOAT64 for tensor in calls.tensors_in(self._arguments))
-        return derived(leaves.constant(value, dtypes.FLOAT64 if wide and np.asarray(value).dtype.kind == "f" else None))
+        return derived(
+            leaves.constant(value, dtypes.FLOAT64 if wide and dtypes.is_float(np.asarray(value).dtype) else None)
+        )
 
     def nodes(self, values: Sequence[Any]) -> list[Any]:
         return [self.node(value) for value in values]
 
     def operand(self, value: Any) -> Any:
         """An argument that may be a tensor, or stay a number."""
+        if type(value) is dtypes.BFLOAT16.type:  # which is no `Number`
+            return float(value)
         return value if isinstance(value, numbers.Number | np.bool_ | Symbolic | str) else self.node(value)
 
     def index(self, value: Any) -> Any:

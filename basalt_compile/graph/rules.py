@@ -66,7 +66,7 @@ def check_broadcast(x: Node, shape: Shape) -> None:
 def check_computable(*operands: Node) -> None:
     """Refuse operands of several dtypes, or of one that is only for storage."""
     found = {operand.dtype for operand in operands}
-    expect(len(found) == 1 and dtypes.FLOAT16 not in found, "the operands' dtypes do not suit it")
+    expect(len(found) == 1 and found.isdisjoint(dtypes.NARROW_FLOATS), "the operands' dtypes do not suit it")
 
 
 def check_floats(x: Node) -> None:

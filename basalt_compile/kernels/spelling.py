@@ -15,7 +15,8 @@ from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops.elementwise import Elementwise
 
-_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
+_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t", "bool": "uint8_t"}
+_NARROW = {dtypes.FLOAT16: "half", dtypes.BFLOAT16: "bfloat"}  # as basalt_scalar.h calls them
 
 
 def c_type(dtype: DType) -> str:
@@ -26,7 +27,7 @@ def c_type(dtype: DType) -> str:
 def literal(value: Any, dtype: DType) -> str:
     """A number, bit for bit."""
     number: Any = np.asarray(value, dtype).reshape(())[()]
-    if dtype.kind == "b" or dtype == dtypes.FLOAT16:
+    if dtype.kind == "b" or dtype in dtypes.NARROW_FLOATS:
         return str(number.view(f"u{dtype.itemsize}"))
     if dtype.kind == "u":
         return f"{number}u"
@@ -66,18 +67,20 @@ def accumulating(dtype: DType) -> DType:
 
     Integers stay unsigned throughout: gcc 12 miscompiles a loop that converts its sum to and fro at each step.
     """
-    return dtypes.FLOAT64 if dtype.kind == "f" else dtypes.UINT64 if dtype.kind in "iu" else dtype
+    return dtypes.FLOAT64 if dtypes.is_float(dtype) else dtypes.UINT64 if dtype.kind in "iu" else dtype
 
 
 def conversion(x: str, source: DType, dtype: DType) -> str:
     """An element in another dtype."""
-    if source == dtypes.FLOAT16:
-        x, source = f"float_from_half({x})", dtypes.FLOAT32
-    if dtype == dtypes.FLOAT16:
-        return f"half_from_double((double){x})"
+    if source in _NARROW:
+        x, source = f"float_from_{_NARROW[source]}({x})", dtypes.FLOAT32
+    if (source, dtype) == (dtypes.FLOAT32, dtypes.BFLOAT16):
+        return f"bfloat_from_float({x})"
+    if dtype in _NARROW:
+        return f"{_NARROW[dtype]}_from_double((double){x})"
     if dtype == dtypes.BOOL:
         return f"{x} != 0"
-    if source.kind == "f" and dtype.kind != "f":
+    if dtypes.is_float(source) and not dtypes.is_float(dtype):
         lowest, highest = dtypes.extremes(dtype)
         low, high = (
             f"{x} {relation} {literal(bound, source)}" for relation, bound in (("<=", lowest), (">=", highest))

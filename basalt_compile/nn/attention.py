@@ -48,7 +48,7 @@ def _allowing(mask: Tensor) -> Any:
 def _both(first: Tensor, second: Tensor) -> Any:
     if first.dtype.kind == second.dtype.kind == "b":
         return first & second
-    if {first.dtype.kind, second.dtype.kind} - {"b", "f"}:
+    if any(x.dtype.kind in "iu" for x in (first, second)):
         raise ParameterError(f"MultiheadAttention: a mask is bool or floats, not {first.dtype} and {second.dtype}")
     first, second = (functions.where(x, 0.0, -math.inf) if x.dtype.kind == "b" else x for x in (first, second))
     return first + second

@@ -119,7 +119,7 @@ sign: Elementwise = elementwise(
 
 def _rounding(name: str) -> Elementwise:
     def reference(x: Array) -> Any:
-        return getattr(np, name)(x) if x.dtype.kind == "f" else x
+        return getattr(np, name)(x) if dtypes.is_float(x.dtype) else x
 
     c = {"f": name + "{f}({0})", "biu": "{0}"}
     return elementwise(name, reference, c=c, vector=f"vec_{name}({{0}})", gradient=lambda g, y, x: None, cost=4)
@@ -208,7 +208,7 @@ def logical_not(x: Operand) -> Node:
 
 def isnan(x: Node) -> Node:
     """Whether `x` is NaN."""
-    return not_equal(x, x) if x.dtype.kind == "f" else views.full(x.shape, False)
+    return not_equal(x, x) if dtypes.is_float(x.dtype) else views.full(x.shape, False)
 
 
 def isinf(x: Node) -> Node:

@@ -249,7 +249,7 @@ def _prepared(
 ) -> tuple[Operands[Node], Settings]:
     rank, dtype = max(q.rank, k.rank, v.rank), dtypes.floating(dtypes.promote(q.dtype, k.dtype, v.dtype))
     q, k, v = aligned(*(cast(x, dtypes.computing(dtype)) for x in (q, k, v)))
-    if mask is not None and mask.dtype.kind not in "bf":
+    if mask is not None and dtypes.computing(mask.dtype).kind not in "bf":
         raise ParameterError(f"attention: a mask is bool (True attends) or floats to add, not {mask.dtype}")
     if offset is not None and not isinstance(offset, sizes.Symbolic):
         offset = shapes.as_integer(offset, "attention: offset")

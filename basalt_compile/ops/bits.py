@@ -27,7 +27,7 @@ def bitcast(x: Node, dtype: DType) -> Node:
         raise ParameterError(f"bitcast: {x.dtype} and {dtype} differ in width")
     if x.dtype == dtype:
         return x
-    if dtypes.FLOAT16 in (x.dtype, dtype):
-        raise UnsupportedError("bitcast: float16 is only for storage, so its bits cannot be read")
-    bits = _TO_BITS[dtype.itemsize](x) if x.dtype.kind == "f" else cast(x, f"u{dtype.itemsize}")
-    return _FROM_BITS[dtype.itemsize](bits) if dtype.kind == "f" else cast(bits, dtype)
+    if narrow := {x.dtype, dtype}.intersection(dtypes.NARROW_FLOATS):
+        raise UnsupportedError(f"bitcast: {min(map(str, narrow))} is only for storage, so its bits cannot be read")
+    bits = _TO_BITS[dtype.itemsize](x) if dtypes.is_float(x.dtype) else cast(x, f"u{dtype.itemsize}")
+    return _FROM_BITS[dtype.itemsize](bits) if dtypes.is_float(dtype) else cast(bits, dtype)

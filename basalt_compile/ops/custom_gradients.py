@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from basalt_compile.errors import UnsupportedError
-from basalt_compile.graph import rules, walk
+from basalt_compile.graph import dtypes, rules, walk
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.ops.composite import like_first
 
@@ -53,7 +53,7 @@ NO_GRADIENT = Op(
 
 def with_gradient(value: Node, x: Node, share: Callable[[Node], Node]) -> Node:
     """`value`, whose gradient g also gives `share(g)` to `x`. Stop the value's own gradient to replace it."""
-    if value.dtype.kind != "f":
+    if not dtypes.is_float(value.dtype):
         return value
     seed = INCOMING.make(value)
     return WITH_GRADIENT.make(value, x, seed, share(seed))

@@ -52,7 +52,7 @@ class Elementwise(Op):
         accepted = "".join(self.c)
         if accepted == "f":
             stored = dtypes.floating(stored)
-        if stored.kind not in accepted:
+        if dtypes.computing(stored).kind not in accepted:
             raise ParameterError(f"{self.name} does not take {stored} operands: convert them with astype")
         working = dtypes.computing(stored)
         nodes = conditions + [cast(as_node(value, stored), working) for value in values]
@@ -125,7 +125,7 @@ def common_dtype(values: Sequence[Any]) -> DType:
     weak = [value for value in values if not isinstance(value, Node | bool | np.bool_)]
     if any(not isinstance(value, numbers.Integral | Symbolic) for value in weak):
         return dtypes.floating(dtype)
-    if dtype.kind != "f" and dtype.itemsize < 4 and any(isinstance(value, Symbolic) for value in weak):
+    if not dtypes.is_float(dtype) and dtype.itemsize < 4 and any(isinstance(value, Symbolic) for value in weak):
         return dtypes.INT64  # whether the size fits cannot be known yet
     return dtypes.INT64 if weak and dtype == dtypes.BOOL else dtype
 
@@ -136,7 +136,7 @@ def as_node(value: Any, dtype: DType) -> Node:
 
 
 def _cast_reference(x: Array, dtype: DType) -> Array:
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
+    if not dtypes.is_float(x.dtype) or dtype.kind not in "iu":
         return x.astype(dtype)
     # NumPy and C leave these undefined: here NaN becomes 0, and the rest saturates.
     limits, wide = np.iinfo(dtype), x.astype(np.float64)
@@ -165,6 +165,6 @@ def cast(x: Node, dtype: Any) -> Node:
 
 
 def in_floats(x: Node, compute: Callable[[Node], Node]) -> Node:
-    """`compute(x)` for a function of floats: integers become float32, and float16 is widened meanwhile."""
+    """`compute(x)` for a function of floats: integers become float32, and narrow floats are widened meanwhile."""
     stored = dtypes.floating(x.dtype)
     return cast(compute(cast(x, dtypes.computing(stored))), stored)

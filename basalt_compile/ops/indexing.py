@@ -103,7 +103,7 @@ CUMSUM = Op(
     "cumsum",
     Family.STANDALONE,
     like_first,
-    reference=lambda x, axis: np.cumsum(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype),
+    reference=lambda x, axis: np.cumsum(x, axis, np.float64 if dtypes.is_float(x.dtype) else x.dtype),
     gradient=lambda g, y, x: views.flip(cumsum(views.flip(g, y.attrs["axis"]), y.attrs["axis"]), y.attrs["axis"]),
     valid=_valid_cumsum,
 )

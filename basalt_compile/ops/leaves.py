@@ -118,9 +118,9 @@ def scalar(value: Any, dtype: DType) -> Node:
     """A Python number or a size as a rank-0 node of the given dtype."""
     if isinstance(value, Symbolic):
         return SIZE.make(size=value, dtype=dtype)
-    if np.asarray(value).dtype.kind not in "biuf" and not isinstance(value, numbers.Real):
+    if not dtypes.is_real(np.asarray(value).dtype) and not isinstance(value, numbers.Real):
         raise ParameterError(f"a value of {dtype} must be a real number, not {value!r}")
-    if dtype.kind == "f":
+    if dtypes.is_float(dtype):
         return constant(float(value), dtype)
     lowest, highest = dtypes.extremes(dtype)
     if not lowest <= value <= highest or value != int(value):

@@ -74,7 +74,7 @@ def bce_with_logits(logits: Node, target: Node, *, reduction: str = "mean") -> N
 def _classes_last(logits: Node, labels: Node, axis: int | None) -> tuple[Node, Node]:
     if logits.rank == 0:
         raise ShapeError("cross_entropy: the logits need an axis of classes")
-    soft = labels.dtype.kind == "f"
+    soft = dtypes.is_float(labels.dtype)
     if soft and labels.rank == logits.rank - 1:
         raise ParameterError(f"cross_entropy: class indices must be integers, but they are {labels.dtype}: use int64")
     if axis is None and soft and logits.rank > 2:
@@ -104,7 +104,7 @@ def cross_entropy(
     """
     logits, labels = _classes_last(logits, labels, axis)
     scores = activations.log_softmax(cast(logits, dtypes.computing(logits.dtype)))
-    if labels.dtype.kind == "f":
+    if dtypes.is_float(labels.dtype):
         picked = labels * where(equal(labels, 0) & equal(scores, -math.inf), 0, scores)
         return _reduced(-reductions.sum(picked, -1), reduction)
     classes, counted = logits.shape[-1], None

@@ -59,7 +59,7 @@ def _reduction(name: str, combine: Elementwise, identity: Callable[[DType], Any]
     ufunc: Any = combine.reference
 
     def reference(x: Any, axes: tuple[int, ...]) -> Any:
-        wide = np.float64 if x.dtype.kind == "f" else x.dtype
+        wide = np.float64 if dtypes.is_float(x.dtype) else x.dtype
         return ufunc.reduce(x, axes, wide, keepdims=True, initial=identity(x.dtype))
 
     return Reduction(
@@ -97,7 +97,7 @@ def reduce(op: Reduction, x: Node, axis: Axes = None, keepdims: bool = False) ->
 
 def widened(x: Node) -> Node:
     """`x` in the dtype in which NumPy adds it up: integers and bools take 64 bits."""
-    return x if x.dtype.kind == "f" else cast(x, dtypes.UINT64 if x.dtype.kind == "u" else dtypes.INT64)
+    return x if dtypes.is_float(x.dtype) else cast(x, dtypes.UINT64 if x.dtype.kind == "u" else dtypes.INT64)
 
 
 def in_dtype(x: Node, dtype: Any, compute: Callable[[Node], Node]) -> Node:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from basalt_compile.graph import walk
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import arithmetic, reductions, views
 from basalt_compile.ops.contraction import CONTRACT
@@ -92,7 +92,7 @@ class _Backward:
         count = -1
         while count != len(varying):
             count = len(varying)
-            varying.update(x for x in self.inside if x.dtype.kind == "f" and not varying.isdisjoint(x.inputs))
+            varying.update(x for x in self.inside if dtypes.is_float(x.dtype) and not varying.isdisjoint(x.inputs))
             varying.update(old for old, new in zip(forward.carries, forward.following, strict=True) if new in varying)
         return {index for index, carry in enumerate(forward.carries) if carry in varying}
 

@@ -190,7 +190,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, *, dtype: Any = None) ->
         raise ParameterError("arange: the step must not be 0")
     if any(isinstance(value, Node) for value in (start, stop, step)):
         raise UnsupportedError("arange: the bounds cannot be tensors, since the shape would depend on data")
-    if common_dtype([start, stop, step]).kind == "f":
+    if dtypes.is_float(common_dtype([start, stop, step])):
         if any(isinstance(value, Symbolic) for value in (start, stop, step)):
             raise UnsupportedError("arange: with a named dimension, use whole numbers, and scale the result")
         return leaves.constant(np.arange(start, stop, step), dtype)

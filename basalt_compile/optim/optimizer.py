@@ -72,7 +72,11 @@ def _listed(params: Iterable[StoredTensor]) -> list[StoredTensor]:
         raise ParameterError(f"give parameters, such as a module's .parameters(), not {type(params).__name__}")
     tensors: list[Any] = [params] if isinstance(params, Tensor) else list(params)
     for tensor in tensors:
-        if not isinstance(tensor, StoredTensor) or tensor._node.op is not leaves.PARAMETER or tensor.dtype.kind != "f":
+        if (
+            not isinstance(tensor, StoredTensor)
+            or tensor._node.op is not leaves.PARAMETER
+            or not dtypes.is_float(tensor.dtype)
+        ):
             raise ParameterError(f"an optimizer takes floating-point parameters, but was given {tensor!r}")
     return list(dict.fromkeys(tensors))
 
@@ -169,7 +173,7 @@ class Optimizer:
         for dtype in dict.fromkeys(parameter.dtype for parameter in wide):
             group, working = [parameter for parameter in wide if parameter.dtype == dtype], dtypes.computing(dtype)
             bound = cast(length, working) if length else largest([wide[parameter] for parameter in group], working)
-            # An ordinary weight may be within one step of the largest float16.
+            # An ordinary weight may be within one step of the largest narrow float.
             safe = dtype == working and self._is_safe(group, bound, arithmetic.absolute(cast(lr, working)))
             if safe:
                 checks.append(finite.unless(safe, "a gradient is not finite, or the step could overflow"))

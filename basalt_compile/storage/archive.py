@@ -25,6 +25,10 @@ MAX_DOCUMENT_BYTES = 2**28
 # Basalt compresses nothing, but a user's zip tool may. A member may unpack to this much, and no more.
 MAX_EXPANSION, FREE_EXPANSION_BYTES = 100, 2**26
 
+_DTYPES = {
+    name.replace("float", "f").replace("uint", "u").replace("int", "i").upper(): dtype  # BF16, U8, I64, BOOL...
+    for name, dtype in dtypes.SUPPORTED.items()
+}
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
 
 
@@ -66,8 +70,10 @@ def _members(content: bytes) -> dict[str, bytes]:
         raise DamageError(f"it is cut short, or is not a whole zip archive ({error})") from error
 
 
-def _checked(array: Array) -> Array:
-    expect(array.dtype.name in dtypes.SUPPORTED, f"an array is {array.dtype}")
+def _array(entry: Mapping[str, Any]) -> Array:
+    """What `safetensors.numpy.load` would give, if it knew bfloat16."""
+    expect(entry["dtype"] in _DTYPES, f"an array is {entry['dtype']}")
+    array = np.frombuffer(entry["data"], _DTYPES[entry["dtype"]].newbyteorder("<")).reshape(entry["shape"])
     expect(array.dtype != dtypes.BOOL or array.view(np.uint8).max(initial=0) <= 1, "a bool is neither 0 nor 1")
     return np.require(array, dtypes.as_dtype(array.dtype), ("C", "A"))
 
@@ -84,7 +90,7 @@ def read(content: bytes) -> tuple[dict[str, Any], dict[str, Array]]:
                 f"the model is of format version {version}, and this Basalt reads up to {VERSION}: upgrade Basalt"
             )
         expect(version >= 1, f"there is no format version {version}")
-        arrays = safetensors.numpy.load(members.pop(ARRAYS))
+        arrays = {key: _array(entry) for key, entry in safetensors.deserialize(members.pop(ARRAYS))}
     except (ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
         raise DamageError(f"its contents cannot be parsed ({error})") from error
-    return document, {key: _checked(array) for key, array in arrays.items()}
+    return document, arrays

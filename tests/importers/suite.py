@@ -5,9 +5,9 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
 
 from basalt_compile import UnsupportedError, onnx_backend
 from basalt_compile.importers.onnx import operators, registry
@@ -41,7 +41,7 @@ def outcome(case):
             for found, wanted in zip(prepared.run(arrays(inputs)), arrays(outputs), strict=True):
                 assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
                 if case.name not in RANDOM:
-                    np.testing.assert_allclose(found, wanted, rtol=case.rtol, atol=case.atol)
+                    Runner.assert_similar_outputs([wanted], [found], rtol=case.rtol, atol=case.atol)
     except UnsupportedError:
         return "refused"
     except Exception as error:

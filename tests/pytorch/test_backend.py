@@ -173,3 +173,20 @@ def test_what_cannot_be_compiled_raises():
         torch.autograd.grad(compiled(torch.cos)(x).sum(), x, create_graph=True)
     with pytest.raises(bc.UnsupportedError, match="shares memory"):
         compiled(lambda a, b: a.add_(1) + b)(*[x.detach()[at:][:2] for at in (0, 1)])
+
+
+def test_a_module_in_bfloat16_is_imported_and_trained():
+    net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.RMSNorm(16), torch.nn.GELU()).bfloat16()
+    x, twin = torch.randn(5, 8).bfloat16(), copy.deepcopy(net)
+    found, wanted = compiled(twin)(x), net(x)
+    for y in (found, wanted):
+        y.sum().backward()
+    torch.testing.assert_close(found, wanted, rtol=0.02, atol=0.02)
+    torch.testing.assert_close(twin[0].bias.grad, net[0].bias.grad, rtol=0.05, atol=0.1)
+
+    graph = bc.from_torch(net, (x,), trainable=True)
+    assert {weight.dtype.name for weight in graph.parameters()} == {"bfloat16"}
+    torch.testing.assert_close(torch.tensor(bc.compile(graph)(x).astype("f")).bfloat16(), found.detach())
+    twin[0].reset_parameters()
+    bc.copy_to_torch(graph, twin)
+    assert torch.equal(twin[0].weight, net[0].weight)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from basalt_compile.graph import walk
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import assembly, effects, leaves, transcendental
@@ -38,7 +38,7 @@ class Form:
         self.operands, self.result, self.spec = operands, result, (result.shape, result.dtype)
         reached = {result}
         for node in reversed(walk.ordered([result])):
-            if node in reached and node.dtype.kind == "f" and node.op is not effects.STOP_GRADIENT:
+            if node in reached and dtypes.is_float(node.dtype) and node.op is not effects.STOP_GRADIENT:
                 reached.update(node.inputs)
         self.flows = [index for index, node in enumerate(operands) if node in reached]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from basalt_compile.frontend.eager.forms import Form, Spec
-from basalt_compile.graph import walk
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.native.context import Context
@@ -92,7 +92,7 @@ def snapshot(node: Node) -> Value:
     key = (variable, variable.version)
     if (value := _SNAPSHOTS.get(key)) is None:
         value = _SNAPSHOTS[key] = data(variable.read(), node)
-        value.differentiable = node.op is leaves.PARAMETER and node.dtype.kind == "f"
+        value.differentiable = node.op is leaves.PARAMETER and dtypes.is_float(node.dtype)
     return value
 
 

@@ -108,13 +108,13 @@ def _cast_rule(source: dtypes.DType, target: dtypes.DType) -> Callable[[Any], An
         return lambda a: _positive(_ratio(a).above) + _positive(-_ratio(a).above)
     if target.itemsize < 4 or target.kind == "u":
         raise _InexactError
-    if target.kind == "f":
-        return lambda a: a if source.kind == "f" else _Ratio(a, 1)
+    if dtypes.is_float(target):
+        return lambda a: a if dtypes.is_float(source) else _Ratio(a, 1)
     return lambda a: _truncated(_ratio(a).above, _ratio(a).below)
 
 
 def _element_rule(name: str, dtype: dtypes.DType) -> Callable[..., Any]:
-    if dtype.kind == "f" and name in _ON_RATIOS:
+    if dtypes.is_float(dtype) and name in _ON_RATIOS:
         return lambda *values: _ON_RATIOS[name](*map(_ratio, values))
     if rule := {"i": _ON_SIZES, "b": _ON_TRUTHS}.get(dtype.kind, {}).get(name):
         return rule
@@ -238,7 +238,11 @@ def _is_small(node: Node, operands: list[bool]) -> bool:
 
 def folded(node: Node) -> Node:
     """A constant or a size in place of a short piece of shape arithmetic; any other node as it is."""
-    if not node.inputs or not (node.dtype.kind != "f" or node.count == 1) or not _remembered(node, _SMALL, _is_small):
+    if (
+        not node.inputs
+        or not (not dtypes.is_float(node.dtype) or node.count == 1)
+        or not _remembered(node, _SMALL, _is_small)
+    ):
         return node
     if (result := value(node)) is not None:
         return leaves.constant(result, node.dtype)

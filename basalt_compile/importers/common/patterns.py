@@ -99,7 +99,7 @@ def _softmax(node: Node) -> Node | None:
     if first.op is not subtract or (peak := _uncast(first.inputs[1])).op is not reductions.MAX:
         return None
     (x,), (axis, *others) = peak.inputs, peak.attrs["axes"]
-    x = x.inputs[0] if x.op is CAST and node.dtype == dtypes.FLOAT16 else x
+    x = x.inputs[0] if x.op is CAST and node.dtype in dtypes.NARROW_FLOATS else x
     if others or x.dtype != node.dtype:
         return None
     shifted = x - reductions.max(x, axis, keepdims=True)
@@ -112,7 +112,7 @@ def _softmax(node: Node) -> Node | None:
 def recognised(node: Node) -> Node:
     """The native operation whose last step this node is, or else the node."""
     native = None
-    if node.dtype.kind == "f" and _uncast(node).op is subtract:
+    if dtypes.is_float(node.dtype) and _uncast(node).op is subtract:
         native = _softmax(node)
     elif node.op in (multiply, divide) and node.dtype.name in ROUNDING:
         native = _layer_norm(node) or _gelu(node) or _softmax(node)

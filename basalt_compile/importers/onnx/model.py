@@ -92,7 +92,7 @@ def _check_names(given: Any, allowed: Sequence[str], what: str) -> None:
 
 def _parameters(graph: onnx.GraphProto, trainable: bool | Sequence[str]) -> Iterator[tuple[str, Node]]:
     """Parameters for the named weights; or for all float tensors but single numbers, masks and statistics."""
-    floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16)
+    floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
     stored = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type in floats}
     if isinstance(trainable, bool):
         nodes = list(loading.all_nodes(graph.node))
@@ -104,7 +104,7 @@ def _parameters(graph: onnx.GraphProto, trainable: bool | Sequence[str]) -> Iter
         _check_names(names, list(stored), "floating-point weight")
     for name in names:
         array = tensors.to_array(stored[name])
-        if trainable is not True or (np.abs(array) < np.finfo(array.dtype).max).all():
+        if trainable is not True or (np.abs(array) < dtypes.float_limits(array.dtype).max).all():
             yield name, parameter(array, name, array.dtype)._node
 
 

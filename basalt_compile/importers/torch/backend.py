@@ -18,13 +18,13 @@ import torch
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.frontend.function import compile
 from basalt_compile.frontend.tensor import derived
-from basalt_compile.graph import shapes, walk
+from basalt_compile.graph import dtypes, shapes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.torch.capture import Capture, Passed
 from basalt_compile.importers.torch.halves import Halves
 from basalt_compile.importers.torch.memory import Missing
-from basalt_compile.importers.torch.symbols import SYMBOLIC
+from basalt_compile.importers.torch.symbols import SYMBOLIC, shared_array, shared_tensor
 from basalt_compile.ops import effects, leaves
 
 Feeds = dict[Node, Array]
@@ -61,18 +61,18 @@ class _Routine:
 
 def _array(tensor: torch.Tensor, order: Sequence[int]) -> Array:
     """The tensor's own memory, as a row-major array if it is dense."""
-    return tensor.numpy(force=True).transpose(order)
+    return shared_array(tensor).transpose(order)
 
 
 def _tensor(array: Array, order: Sequence[int]) -> torch.Tensor:
-    return torch.from_numpy(array.transpose(shapes.inverse(order)) if array.ndim > 1 else array)
+    return shared_tensor(array.transpose(shapes.inverse(order)) if array.ndim > 1 else array)
 
 
 def _reaching(roots: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
     """The nodes from which a gradient can flow to one of the sources."""
     found = set(sources)
     for node in walk.ordered(roots):
-        if node.dtype.kind == "f" and node.op is not effects.STOP_GRADIENT and not found.isdisjoint(node.inputs):
+        if dtypes.is_float(node.dtype) and node.op is not effects.STOP_GRADIENT and not found.isdisjoint(node.inputs):
             found.add(node)
     return found
 
@@ -84,7 +84,7 @@ class _Step(torch.autograd.Function):
     def forward(context: Any, graph: _Compiled, feeds: Feeds, read: Sequence[torch.Tensor], *sources: Any) -> Any:
         outputs, saved = graph.forward(feeds)
         context.graph, context.numbers = graph, {node: feeds[node] for node in graph.numbers}
-        context.save_for_backward(*read, *map(torch.from_numpy, saved))
+        context.save_for_backward(*read, *map(shared_tensor, saved))
         context.set_materialize_grads(False)
         context.mark_non_differentiable(*(y for index, y in enumerate(outputs) if index not in graph.differentiable))
         return tuple(outputs)

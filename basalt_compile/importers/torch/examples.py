@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import Dim, ShapesCollection
 from torch.export.dynamic_shapes import _tree_map_with_path
 from torch.utils import _pytree as pytree
 
 from basalt_compile.errors import ParameterError
+from basalt_compile.importers.torch.symbols import shared_tensor
 from basalt_compile.importers.torch.translation import first_line, tensors_in
 
 
@@ -20,7 +22,7 @@ def _own_tensor(value: Any) -> Any:
     """A tensor that is given twice would otherwise become one input."""
     if isinstance(value, torch.Tensor):
         return value.detach()
-    return torch.tensor(value) if hasattr(value, "__array_interface__") else value
+    return shared_tensor(np.array(value)) if hasattr(value, "__array_interface__") else value
 
 
 def _axes(tensor: torch.Tensor, given: Any) -> dict[int, Any]:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 
 from basalt_compile.errors import UnsupportedError
-from basalt_compile.graph import shapes, walk
+from basalt_compile.graph import dtypes, shapes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.torch.symbols import array_of
@@ -142,7 +142,7 @@ class Memory:
         base = place.storage.value
         assert isinstance(base, Node)
         new = _written(base, place.view, views.assume_shape(cast(value, old.dtype), old.shape, "a write in place"))
-        if base.dtype.kind == "f" and (not torch.is_grad_enabled() or self.is_detached(tensor)):
+        if dtypes.is_float(base.dtype) and (not torch.is_grad_enabled() or self.is_detached(tensor)):
             # Autograd does not see such a write, so the gradient flows as if the old value were still there.
             new = with_gradient(effects.stop_gradient(new), base, lambda g: g)
         place.storage.value = new

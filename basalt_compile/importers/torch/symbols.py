@@ -37,7 +37,21 @@ def array_of(tensor: torch.Tensor) -> Array:
     dtype_of(tensor.dtype)
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         raise UnsupportedError("only dense tensors that hold their values are supported")
+    return shared_array(tensor)
+
+
+def shared_array(tensor: torch.Tensor) -> Array:
+    """`tensor.numpy`, which refuses bfloat16."""
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(dtypes.BFLOAT16)
     return tensor.numpy(force=True)
+
+
+def shared_tensor(array: Array) -> torch.Tensor:
+    """`torch.from_numpy`, which refuses bfloat16."""
+    if array.dtype == dtypes.BFLOAT16:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _folding(combine: Callable[..., Any]) -> Callable[..., Any]:

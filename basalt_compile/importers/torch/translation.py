@@ -198,7 +198,7 @@ class Translation(TorchDispatchMode):
         if isinstance(value, Missing):
             self.checks.append(value)
             return aten._local_scalar_dense(tensor)
-        real = value.dtype.kind == "f"
+        real = dtypes.is_float(value.dtype)
         number = environment.create_unbacked_symfloat() if real else environment.create_unbacked_symint()
         element = cast(views.reshape(effects.stop_gradient(value), ()), dtypes.FLOAT64 if real else dtypes.INT64)
         self.symbols[number.node.expr] = element
@@ -344,4 +344,4 @@ class Translation(TorchDispatchMode):
         # `Memory` finds out where a view lies by taking it of positions, whose dtype must stay.
         if not (call.arguments and shares_storage(like, call.arguments[0])):
             node = cast(node, dtype)
-        return node if tracked or node.dtype.kind != "f" else effects.stop_gradient(node)
+        return node if tracked or not dtypes.is_float(node.dtype) else effects.stop_gradient(node)

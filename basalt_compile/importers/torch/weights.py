@@ -15,7 +15,7 @@ from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.leaves import parameter
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.torch.memory import Missing, Value
-from basalt_compile.importers.torch.symbols import array_of
+from basalt_compile.importers.torch.symbols import array_of, shared_tensor
 from basalt_compile.native.variable import read_all
 from basalt_compile.ops import leaves
 
@@ -116,4 +116,4 @@ def copy_back(graph: Graph, module: torch.nn.Module) -> None:
             raise ShapeError(f"{name} is {variables[name].shape}, but {shape} in the module, so nothing was copied")
     with torch.no_grad():
         for target, array in zip(targets.values(), read_all([x._variable for x in variables.values()]), strict=True):
-            target.copy_(torch.from_numpy(array))
+            target.copy_(shared_tensor(array))

@@ -120,7 +120,7 @@ def _matches(x: Node, values: Any) -> Node:
 
 @converter("Imputer", domain=DOMAIN)
 def _imputer(call: Call, x: Node) -> Node:
-    kind = "float" if x.dtype.kind == "f" else "int64"
+    kind = "float" if dtypes.is_float(x.dtype) else "int64"
     if not (fills := call[f"imputed_value_{kind}s"]):
         raise ParameterError(f"an input of {x.dtype} needs imputed_value_{kind}s")
     return where(_matches(x, call[f"replaced_value_{kind}"]), leaves.constant(fills, x.dtype), x)
@@ -171,7 +171,7 @@ def _label_encoder(call: Call, x: Node) -> Node:
     if len(keys) != len(values):
         raise ShapeError(f"there are {len(keys)} keys, but {len(values)} values")
     if (default := call.get("default_tensor", None)) is None:
-        default = call["default_float" if values.dtype.kind == "f" else "default_int64"]
+        default = call["default_float" if dtypes.is_float(values.dtype) else "default_int64"]
     table = tensors.constant(np.concatenate([np.ravel(default).astype(values.dtype), values]))
     # Of keys that are repeated, the last counts.
     places = where(_matches(views.expand_dims(x, -1), keys), leaves.iota(len(keys)) + 1, 0)

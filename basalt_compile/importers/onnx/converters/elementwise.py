@@ -80,7 +80,7 @@ def _direct(call: Call, *inputs: Node) -> Node:
 @converter("Div")
 def _divide(call: Call, a: Node, b: Node) -> Node:
     """Integers are divided towards zero."""
-    return a / b if a.dtype.kind == "f" else arithmetic.floor_divide(a - arithmetic.fmod(a, b), b)
+    return a / b if dtypes.is_float(a.dtype) else arithmetic.floor_divide(a - arithmetic.fmod(a, b), b)
 
 
 @converter("Mod")
@@ -93,10 +93,10 @@ def _power(call: Call, base: Node, exponent: Node) -> Node:
     number = leaves.constant_value(exponent)
     if number is not None and number.size == 1 and number.item() == 2 and exponent.rank <= base.rank:
         return base * base
-    if base.dtype.kind == "f":
+    if dtypes.is_float(base.dtype):
         working = dtypes.computing(dtypes.promote(base.dtype, exponent.dtype))
     else:
-        working = dtypes.FLOAT64 if exponent.dtype.kind == "f" else dtypes.INT64
+        working = dtypes.FLOAT64 if dtypes.is_float(exponent.dtype) else dtypes.INT64
     return cast(transcendental.power(cast(base, working), cast(exponent, working)), base.dtype)
 
 

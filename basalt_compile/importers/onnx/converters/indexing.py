@@ -47,10 +47,10 @@ def _gather_elements(call: Call, x: Node, indices: Node) -> Node:
 def _scattered(call: Call, rows: Node, positions: Node, updates: Node) -> Node:
     reduction = call.get("reduction", "none")
     if reduction == "mean":  # of an element's old value and its updates
-        wide = cast(rows, dtypes.FLOAT64) if rows.dtype.kind == "f" else reductions.widened(rows)
+        wide = cast(rows, dtypes.FLOAT64) if dtypes.is_float(rows.dtype) else reductions.widened(rows)
         total = indexing.scatter(wide, positions, updates, 0, "add")
         count = indexing.scatter(views.ones_like(wide), positions, leaves.scalar(1, wide.dtype), 0, "add")
-        return cast(total / count if rows.dtype.kind == "f" else arithmetic.floor_divide(total, count), rows.dtype)
+        return cast(total / count if dtypes.is_float(rows.dtype) else arithmetic.floor_divide(total, count), rows.dtype)
     if reduction not in COMBINERS:
         raise UnsupportedError(f"the reduction {reduction!r} is not supported")
     return indexing.scatter(rows, positions, updates, 0, COMBINERS[reduction])

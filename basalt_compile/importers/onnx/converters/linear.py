@@ -26,7 +26,7 @@ def gemm(call: Call, a: Node, b: Node, c: Node | None = None) -> Node:
         return cast(views.swapaxes(x, -1, -2) if transposed and x.rank > 1 else x, dtypes.computing(x.dtype))
 
     def scaled(x: Node, factor: float) -> Node:
-        return x if factor == 1 else (x if x.dtype.kind == "f" else cast(x, dtypes.FLOAT64)) * factor
+        return x if factor == 1 else (x if dtypes.is_float(x.dtype) else cast(x, dtypes.FLOAT64)) * factor
 
     if call.opset < 29 and (a.rank, b.rank) != (2, 2):
         raise ShapeError(f"both operands must be matrices, but they are {a.shape} and {b.shape}")

@@ -49,7 +49,7 @@ def in_blocks(values: Node, x: Node, axis: int, block: int) -> Node:
 
 def dequantized(codes: Node, scale: Node, zero: Node | None = None) -> Node:
     """The float32 values of codes, which may be signed nibbles or small floats."""
-    if codes.dtype.kind not in "iu":
+    if dtypes.is_float(codes.dtype):
         steps = codes if zero is None else codes - _spread(zero, codes)
         return cast(steps, dtypes.FLOAT32) * _spread(scale, codes)
     if (nibbles := tensors.offset_nibbles(codes)) is not None:

@@ -26,7 +26,7 @@ def _sum(x: Node, axes: Axes) -> Node:
 
 
 def _real(x: Node) -> Node:
-    return x if x.dtype.kind == "f" else cast(x, dtypes.FLOAT64)
+    return x if dtypes.is_float(x.dtype) else cast(x, dtypes.FLOAT64)
 
 
 def _extreme(op: reductions.Reduction, x: Node, axes: Axes) -> Node:

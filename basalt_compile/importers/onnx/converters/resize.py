@@ -165,7 +165,7 @@ def _resize(
     crops = call["coordinate_transformation_mode"] == "tf_crop_and_resize"
     if not crops and all(stretch.new == stretch.old for stretch in stretches):
         return x  # whatever the scales, as in PyTorch and ONNX Runtime
-    working = dtypes.computing(x.dtype) if x.dtype.kind == "f" else dtypes.FLOAT64
+    working = dtypes.computing(x.dtype) if dtypes.is_float(x.dtype) else dtypes.FLOAT64
     y, inside = x if call["mode"] == "nearest" else cast(x, working), None
     for index, stretch in enumerate(stretches):
         region = None
@@ -177,7 +177,7 @@ def _resize(
             inside = within if inside is None else inside & within
         y = _resize_axis(call, y, stretch, region)
     y = y if inside is None else where(inside, y, call["extrapolation_value"])
-    return cast(y if x.dtype.kind == "f" else arithmetic.rint(y), x.dtype)
+    return cast(y if dtypes.is_float(x.dtype) else arithmetic.rint(y), x.dtype)
 
 
 @converter("Resize", "Upsample")

@@ -64,10 +64,10 @@ def _range(call: Call, start: Node, limit: Node, delta: Node) -> Node:
     if values[2] == 0:
         raise ParameterError("the step must not be 0")
     count: Size
-    if start.dtype.kind == "f" and all(value is not None for value in values):
+    if dtypes.is_float(start.dtype) and all(value is not None for value in values):
         first, last, step = np.array(values, dtypes.FLOAT64)  # in float32, 1 / 0.01 would round down to 100
         count = max(math.ceil((last - first) / step), 0)
-    elif start.dtype.kind == "f" and any(value is not None and value % 1 for value in values):
+    elif dtypes.is_float(start.dtype) and any(value is not None and value % 1 for value in values):
         raise known.not_known(start + limit + delta, "a range with fractions")
     else:
         first, last, step = known.size_list(assembly.stack([start, limit, delta]), "the range")

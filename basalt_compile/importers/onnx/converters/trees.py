@@ -81,7 +81,7 @@ def _scores(x: Node, trees: Trees, targets: int, aggregate: str) -> Node:
     x, (combine, neutral) = rows(x), _AGGREGATES[aggregate]
     features = x.shape[1]
     assert isinstance(features, int)
-    compared_as = dtypes.FLOAT32 if x.dtype in (dtypes.FLOAT16, dtypes.FLOAT32) else dtypes.FLOAT64
+    compared_as = dtypes.FLOAT32 if dtypes.computing(x.dtype) == dtypes.FLOAT32 else dtypes.FLOAT64
     scores = walk_trees(x, tabulate([trees], features, compared_as, np.full(targets, neutral)), combine)
     if combine != "add":
         return arithmetic.where(arithmetic.equal(scores, neutral), 0, scores)

@@ -37,16 +37,16 @@ def _full(call: Call, *arguments: Any) -> Node:
 @converter("arange")
 def _arange(call: Call, *bounds: Any) -> Node:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    wide = dtypes.FLOAT64 if call.dtype.kind == "f" else dtypes.INT64
+    wide = dtypes.FLOAT64 if dtypes.is_float(call.dtype) else dtypes.INT64
     if (start, step) == (0, 1):
-        return leaves.iota(call.shape[0], wide if call.dtype.kind != "f" else dtypes.computing(call.dtype))
+        return leaves.iota(call.shape[0], wide if not dtypes.is_float(call.dtype) else dtypes.computing(call.dtype))
     return leaves.iota(call.shape[0], wide) * operand(step, wide) + operand(start, wide)
 
 
 @converter("linspace", "logspace")
 def _linspace(call: Call, start: Any, end: Any, steps: Any, base: float = 10.0) -> Node:
     first, last = (effects.stop_gradient(as_node(bound, dtypes.FLOAT64)) for bound in (start, end))
-    if call.name == "linspace" and call.dtype.kind != "f":
+    if call.name == "linspace" and not dtypes.is_float(call.dtype):
         first, last = (cast(cast(bound, call.dtype), dtypes.FLOAT64) for bound in (first, last))
     at, count = leaves.iota(steps, dtypes.FLOAT64), as_node(steps, dtypes.FLOAT64)
     step = where(count > 1, (last - first) / (count - 1), 0)
@@ -84,7 +84,7 @@ def _copy_to(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 @converter("detach")
 def _detach(call: Call, x: Node) -> Node:
-    return effects.stop_gradient(x) if call.dtype.kind == "f" else x
+    return effects.stop_gradient(x) if dtypes.is_float(call.dtype) else x
 
 
 @converter("basalt::incoming")

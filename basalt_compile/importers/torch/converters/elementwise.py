@@ -23,7 +23,11 @@ from basalt_compile.ops.transcendental import exp, log, log1p, power, sin, sqrt
 
 
 def _signbit(x: Node) -> Node:
-    return bits.bitcast(stop_gradient(x), dtypes.as_dtype(f"i{x.dtype.itemsize}")) < 0 if x.dtype.kind == "f" else x < 0
+    return (
+        bits.bitcast(stop_gradient(x), dtypes.as_dtype(f"i{x.dtype.itemsize}")) < 0
+        if dtypes.is_float(x.dtype)
+        else x < 0
+    )
 
 
 def _sign(x: Node) -> Node:
@@ -119,9 +123,9 @@ _TESTS: dict[str, Callable[..., Node]] = {
 
 def operand(value: Any, dtype: DType) -> Node:
     """A tensor or a number in a dtype. As in PyTorch, a whole number that is too large for it wraps."""
-    if isinstance(value, int) and dtype.kind != "f":
+    if isinstance(value, int) and not dtypes.is_float(dtype):
         return cast(leaves.scalar(value, dtypes.INT64 if value < 2**63 else dtypes.UINT64), dtype)
-    if isinstance(value, float) and dtype.kind != "f":
+    if isinstance(value, float) and not dtypes.is_float(dtype):
         return cast(leaves.scalar(value, dtypes.FLOAT64), dtype)
     return as_node(value, dtype)
 
@@ -132,7 +136,12 @@ def _operands(call: Call, *values: Any) -> list[Node]:
 
 @converter(*_PLAIN)
 def _plain(call: Call, *operands: Any) -> Node:
-    if call.name == "pow" and call.dtype.kind == "f" and isinstance(operands[1], float) and abs(operands[1]) == 0.5:
+    if (
+        call.name == "pow"
+        and dtypes.is_float(call.dtype)
+        and isinstance(operands[1], float)
+        and abs(operands[1]) == 0.5
+    ):
         root = sqrt(call.working(operands[0]))
         return root if operands[1] > 0 else 1 / root
     return _PLAIN[call.name](*_operands(call, *operands))
@@ -160,7 +169,7 @@ def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Node:
 @converter("div", "floor_divide", "remainder", "fmod")
 def _divide(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Node:
     x, y = _operands(call, a, b)
-    if x.dtype.kind != "f" and not (isinstance(b, int) and b):
+    if not dtypes.is_float(x.dtype) and not (isinstance(b, int) and b):
         y = effects.guard(y, reductions.all(y), f"{call.name}: an integer is divided by zero")
     if call.name in ("remainder", "fmod"):
         return arithmetic.remainder(x, y) if call.name == "remainder" else arithmetic.fmod(x, y)
@@ -168,7 +177,9 @@ def _divide(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Nod
         return arithmetic.floor_divide(x, y)
     if rounding_mode is None:
         return x / y
-    return arithmetic.trunc(x / y) if x.dtype.kind == "f" else arithmetic.floor_divide(x - arithmetic.fmod(x, y), y)
+    return (
+        arithmetic.trunc(x / y) if dtypes.is_float(x.dtype) else arithmetic.floor_divide(x - arithmetic.fmod(x, y), y)
+    )
 
 
 @converter("round")
@@ -207,7 +218,7 @@ def _logit(call: Call, x: Node, eps: float | None = None) -> Node:
 
 @converter("nan_to_num")
 def _nan_to_num(call: Call, x: Node, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Node:
-    if x.dtype.kind != "f":
+    if not dtypes.is_float(x.dtype):
         return x
     limits = torch.finfo(call.results[0].dtype)
     high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
@@ -216,8 +227,8 @@ def _nan_to_num(call: Call, x: Node, nan: Any = None, posinf: Any = None, neginf
 
 @converter("nextafter")
 def _nextafter(call: Call, a: Node, b: Node) -> Node:
-    if call.dtype == dtypes.FLOAT16:
-        raise UnsupportedError("it is not supported in float16")
+    if call.dtype in dtypes.NARROW_FLOATS:
+        raise UnsupportedError(f"it is not supported in {call.dtype}")
     given, target = _operands(call, a, b)
     a, b = stop_gradient(given), stop_gradient(target)
     size = bits.bitcast(absolute(a), dtypes.as_dtype(f"i{a.dtype.itemsize}"))

@@ -102,7 +102,7 @@ def _extreme_into(base: Node, places: Node, updates: Node, axis: int, combine: s
     fixed = stop_gradient(updates)
     start = where(own, stop_gradient(base), dtypes.extremes(base.dtype)[combine == "minimum"])
     result = stop_gradient(scatter(start, places, fixed, axis, combine))
-    if base.dtype.kind != "f":
+    if not dtypes.is_float(base.dtype):
         return result
     kept, won = (
         cast(equal(base, result), base.dtype),
@@ -117,7 +117,7 @@ def _product_into(base: Node, places: Node, updates: Node, axis: int) -> Node:
     """A scatter by product. Each factor's gradient is the product of the others, which a quotient misses at 0."""
     fixed, first = stop_gradient(updates), stop_gradient(base)
     result = stop_gradient(scatter(first, places, fixed, axis, "multiply"))
-    if base.dtype.kind != "f":
+    if not dtypes.is_float(base.dtype):
         return result
     zero, safe = cast(equal(fixed, 0), base.dtype), where(equal(fixed, 0), 1, fixed)
     zeros = GATHER.make(scatter(views.zeros_like(base), places, zero, axis, "add"), places, axis=axis)
@@ -148,7 +148,7 @@ def _reduced_into(
     if reduce != "mean":
         return total
     count = cast(arithmetic.maximum(hits + int(include_self), 1), total.dtype)
-    return total / count if total.dtype.kind == "f" else arithmetic.floor_divide(total, count)
+    return total / count if dtypes.is_float(total.dtype) else arithmetic.floor_divide(total, count)
 
 
 @converter("scatter", "scatter_add", "scatter_reduce")

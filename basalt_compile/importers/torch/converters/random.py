@@ -59,7 +59,8 @@ def _rrelu(
 @converter("rand", "rand_like")
 def _rand(call: Call, like: Any) -> Node:
     draws = call.uniform(call.shape)
-    return floor(draws * 2048) / 2048 if call.dtype == dtypes.FLOAT16 else draws  # which must not round up to 1
+    step = float(dtypes.float_limits(call.dtype).epsneg)
+    return floor(draws / step) * step if call.dtype in dtypes.NARROW_FLOATS else draws  # which must not round up to 1
 
 
 @converter("uniform")

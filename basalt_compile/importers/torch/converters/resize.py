@@ -83,7 +83,7 @@ def _weighted(x: Node, axis: int, places: Node, weights: Node) -> Node:
 
 
 def _working(call: Call, x: Node) -> Node:
-    if x.dtype.kind != "f":
+    if not dtypes.is_float(x.dtype):
         raise UnsupportedError(f"it is not supported in {x.dtype}: convert the image to float first")
     return call.working(x)
 

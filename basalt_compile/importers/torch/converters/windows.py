@@ -131,7 +131,7 @@ def _avg_pool(
     rank = _rank(call)
     options, images = _window(rank, kernel, stride, padding, ceil_mode), _batched(x, rank)
     if divisor is None:
-        wide = images if x.dtype.kind == "f" else cast(images, dtypes.FLOAT64)
+        wide = images if dtypes.is_float(x.dtype) else cast(images, dtypes.FLOAT64)
         return _unbatched(pooling.avg_pool(wide, count_include_pad=count_include_pad, **options), x)
     window, _, widths = pooling.plan(call.name, images, dilation=1, **options)
     patches = sliding.windows(sliding.pad_sides(sliding.channels_last(images), widths), window)
