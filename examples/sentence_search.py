@@ -1,6 +1,6 @@
-"""Search sentences by meaning with MiniLM, as published: python examples/sentence_search.py [query].
+"""Search sentences by meaning with MiniLM in int8, as published: python examples/sentence_search.py [query].
 
-It needs the `onnx` extra, huggingface_hub and tokenizers, and downloads 90 MB the first time.
+It needs the `onnx` extra, huggingface_hub and tokenizers, and downloads 23 MB the first time.
 """
 
 import sys
@@ -24,7 +24,7 @@ SENTENCES = [
 def main() -> None:
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.enable_padding()
-    model = bc.from_onnx(hf_hub_download(MODEL, "onnx/model.onnx"))
+    model = bc.from_onnx(hf_hub_download(MODEL, "onnx/model_quantized.onnx"))
 
     # The model gives a vector for each token. Pooling and scaling them joins the same compiled function.
     _, mask, _ = model.inputs

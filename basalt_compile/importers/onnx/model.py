@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,9 +27,17 @@ NOT_LEARNED = {
     "BatchNormalization": (3, 4),
     "Clip": (1, 2),
     "DequantizeLinear": (1,),
+    "DynamicQuantizeLSTM": (8, 10),
+    "DynamicQuantizeMatMul": (2,),
     "GatherBlockQuantized": (2,),
     "GroupQueryAttention": (7, 8),
+    "MatMulBnb4": (2,),
+    "MatMulIntegerToFloat": (2, 3),
     "MatMulNBits": (2, 3),
+    "QAttention": (3, 4),
+    "QGemm": (1, 4, 7),
+    "QLinearConv": (1, 4, 6),
+    "QLinearMatMul": (1, 4, 6),
     "QuantizeLinear": (1,),
     "Resize": (1, 2),
     "RotaryEmbedding": (1, 2, 3),
@@ -108,19 +116,6 @@ def _parameters(graph: onnx.GraphProto, trainable: bool | Sequence[str]) -> Iter
             yield name, parameter(array, name, array.dtype)._node
 
 
-def _widened(graph: onnx.GraphProto) -> Iterator[tuple[str, Node]]:
-    """Weights in 4-bit, 8-bit float and like types, if they are only dequantised, in a type that holds their values."""
-    uses = Counter(name for node in loading.all_nodes(graph.node) for name in node.input)
-    uses.subtract(name for node in graph.node if node.op_type == "DequantizeLinear" for name in node.input[::2])
-    uses.subtract(name for node in graph.node if node.op_type == "GatherBlockQuantized" for name in node.input[::3])
-    for tensor in graph.initializer:
-        if uses.get(tensor.name) == 0 and (array := tensors.to_array(tensor)).dtype.name not in dtypes.SUPPORTED:
-            yield (
-                tensor.name,
-                tensors.constant(array.astype("int8" if "int" in array.dtype.name else "float32"), tensor.name),
-            )
-
-
 def _missing(scope: Scope, nodes: Sequence[onnx.NodeProto], seen: set[Any]) -> Iterator[str]:
     """A line for each operator that has no converter, with the first node that uses it."""
     for node in loading.all_nodes(nodes):
@@ -168,7 +163,7 @@ def convert(
     _check_names(constants, list(declared), "input")
     dims = {name: shapes.as_integer(size, f"the dimension {name!r}") for name, size in dims.items()}
 
-    values = initializers(graph) | dict(_widened(graph)) | dict(_parameters(graph, trainable) if trainable else ())
+    values = initializers(graph) | dict(_parameters(graph, trainable) if trainable else ())
     values |= {name: _bound(declared[name], data) for name, data in constants.items()}
     inputs, problems = {}, []
     for value in fed_inputs(graph):

@@ -20,6 +20,8 @@ FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
 
 MAX_FUNCTION_DEPTH = 64
 BODIES_OPSET = 18  # the first in which every activation has a function body
+# The inputs that may be stored in an element type that Basalt lacks, since they are only dequantised.
+CODES = {"DequantizeLinear": (0, 2), "GatherBlockQuantized": (0, 3)}
 
 
 def describe(node: onnx.NodeProto) -> str:
@@ -136,7 +138,10 @@ class Call:
         defaults = {name: entry.default_value for name, entry in formal.items() if entry.default_value.type}
         self._attributes = defaults | self.given
         self.defaults: Mapping[str, Any] = {}  # of an operator that the standard lacks
-        self.inputs = [scope.read(name) for name in node.input]
+        self.inputs = [
+            tensors.codes(tensors.to_array(scope.values[name]), name) if self.is_widened(index) else scope.read(name)
+            for index, name in enumerate(node.input)
+        ]
 
     def __getitem__(self, name: str) -> Any:
         return self.get(name, None)
@@ -146,6 +151,10 @@ class Call:
         if name in self._attributes:
             return tensors.attribute_value(self._attributes[name])
         return self.defaults.get(name, default)
+
+    def is_widened(self, index: int) -> bool:
+        """Whether an input is stored in 2 or 4 bits, or as small floats, and is given as `tensors.codes` makes it."""
+        return index in CODES.get(self.operator, ()) and tensors.is_small(self.scope.values.get(self.node.input[index]))
 
     def wants(self, output: int) -> bool:
         """Whether the node has this optional output."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from basalt_compile.ops.quantization import NIBBLES
 NIBBLE_OFFSET = 8  # what makes a signed number of 4 bits unsigned
 
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.SUPPORTED.values()}
+_SMALL = {code for name, code in onnx.TensorProto.DataType.items() if re.fullmatch("U?INT[24]|FLOAT[468]E.*", name)}
 
 
 def dtype_of(code: int) -> DType:
@@ -60,6 +62,11 @@ def constant(array: Array, name: str | None = None) -> Node:
             f"the element type {'string' if array.dtype.kind in 'OUS' else array.dtype} is not supported"
         )
     return leaves.constant(array, array.dtype, name=name, copy=False)
+
+
+def is_small(value: Any) -> bool:
+    """Whether a value is a stored tensor whose elements have 2 or 4 bits, or are floats of under 16."""
+    return isinstance(value, onnx.TensorProto) and value.data_type in _SMALL
 
 
 def codes(array: Array, name: str) -> Node:

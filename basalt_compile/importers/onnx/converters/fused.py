@@ -14,7 +14,7 @@ from basalt_compile.ops import activations, arithmetic, contraction, indexing, l
 from basalt_compile.ops.elementwise import cast, in_floats
 from basalt_compile.ops.transcendental import sqrt
 
-_EPSILON = 1e-12
+EPSILON = 1e-12
 # What may follow a fused product, and the names of its settings in the order in which the fused node has them.
 _ACTIVATIONS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
@@ -35,7 +35,7 @@ def _simplified_layer_norm(call: Call, x: Node, scale: Node) -> list[Node]:
     return [cast(widened(x) * inverse * scale, scale.dtype), cast(inverse, dtypes.FLOAT32)]
 
 
-@extension("SkipLayerNormalization", epsilon=_EPSILON)
+@extension("SkipLayerNormalization", epsilon=EPSILON)
 def _skip_layer_norm(
     call: Call, x: Node, skip: Node, gamma: Node, beta: Node | None = None, bias: Node | None = None
 ) -> list[Node]:
@@ -45,15 +45,15 @@ def _skip_layer_norm(
     return [cast(y, x.dtype), mean, 1 / sqrt(variance + call["epsilon"]), cast(total, x.dtype)]
 
 
-@extension("SkipSimplifiedLayerNormalization", epsilon=_EPSILON)
+@extension("SkipSimplifiedLayerNormalization", epsilon=EPSILON)
 def _skip_simplified_layer_norm(call: Call, x: Node, skip: Node, gamma: Node, bias: Node | None = None) -> list[Node]:
     total = total_of(x, bias, skip)
     inverse = inverse_rms(total, total.rank - 1, call["epsilon"])
     return [cast(total * inverse * gamma, x.dtype), views.zeros_like(inverse), inverse, cast(total, x.dtype)]
 
 
-@extension("EmbedLayerNormalization", epsilon=_EPSILON, mask_index_type=1)
-def _embed_layer_norm(
+@extension("EmbedLayerNormalization", epsilon=EPSILON, mask_index_type=1)
+def embed_layer_norm(
     call: Call,
     input_ids: Node,
     segment_ids: Node | None,
@@ -65,6 +65,8 @@ def _embed_layer_norm(
     mask: Node | None = None,
     position_ids: Node | None = None,
 ) -> list[Node]:
+    """The normalised sum of a token's embeddings, each item's length, and that sum."""
+
     def rows(table: Node, ids: Node) -> Node:
         ids = views.fit_to(ids, input_ids.shape, "each token needs a segment and a position")
         return indexing.take(table, indexing.checked(ids, table.shape[0], "an id", from_end=False), 0)

@@ -16,7 +16,7 @@ from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import assembly, contraction, leaves, reductions, slicing, views
 from basalt_compile.ops.arithmetic import where
 
-_MASK_FILTER = -10000.0
+MASK_FILTER = -10000.0
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -65,7 +65,7 @@ def _taken(x: Node, axis: int, count: int) -> list[Node]:
     qkv_hidden_sizes=None,
     unidirectional=0,
     scale=0,
-    mask_filter_value=_MASK_FILTER,
+    mask_filter_value=MASK_FILTER,
 )
 def _attention(
     call: Call,
@@ -78,16 +78,21 @@ def _attention(
     past_sequence_length: Node | None = None,
 ) -> list[Node]:
     refuse_inputs(past_sequence_length=past_sequence_length)
-    widths = call["qkv_hidden_sizes"] or [known.fixed(weights.shape[-1], "the weights' shape") // 3] * 3
     projected = contraction.matmul(x, weights)
-    q, k, v = (by_head(part, call["num_heads"]) for part in cut(projected + bias if bias else projected, 2, widths))
+    return self_attention(call, projected + bias if bias else projected, mask_index, past, attention_bias)
+
+
+def self_attention(call: Call, projected: Node, mask: Node | None, past: Node | None, bias: Node | None) -> list[Node]:
+    """The outputs of Attention, from queries, keys and values that lie side by side."""
+    widths = call["qkv_hidden_sizes"] or [known.fixed(projected.shape[-1], "the weights' shape") // 3] * 3
+    q, k, v = (by_head(part, call["num_heads"]) for part in cut(projected, 2, widths))
     past_key, past_value = _taken(past, 0, 2) if past else (None, None)
     k, v, length = extended(past_key, past_value, k, v)
-    y = _attended(call, q, k, v, length, mask_index, attention_bias)
+    y = _attended(call, q, k, v, length, mask, bias)
     return [y, assembly.stack([k, v])] if call.wants(1) else [y]
 
 
-@extension("MultiHeadAttention", num_heads=REQUIRED, unidirectional=0, scale=0, mask_filter_value=_MASK_FILTER)
+@extension("MultiHeadAttention", num_heads=REQUIRED, unidirectional=0, scale=0, mask_filter_value=MASK_FILTER)
 def _multi_head_attention(
     call: Call,
     query: Node,

@@ -7,6 +7,7 @@ import numpy as np
 from basalt_compile.errors import ShapeError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
+from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
 from basalt_compile.importers.onnx import tensors
 from basalt_compile.importers.onnx.converters.windows import convolve
@@ -15,7 +16,7 @@ from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, contraction, leaves, reductions, slicing, views
 from basalt_compile.ops.elementwise import cast
-from basalt_compile.ops.quantization import centred, dequantize, quantize, spread
+from basalt_compile.ops.quantization import NIBBLES, centred, dequantize, quantize, spread
 
 _ONE = leaves.scalar(1, dtypes.FLOAT32)
 
@@ -34,7 +35,7 @@ def along(values: Node, rank: int, axis: int) -> Node:
     return views.reshape(values, (values.count, *[1] * (rank - 1 - shapes.as_axis(axis, rank, "quantisation"))))
 
 
-def in_blocks(values: Node, x: Node, axis: int, block: int) -> Node:
+def in_blocks(values: Node, x: Node, axis: int, block: Size) -> Node:
     """One value for each block along an axis. The primitives' groups are equal, so a short last block spreads them."""
     if values.count == 1:
         return views.reshape(values, ())
@@ -54,7 +55,9 @@ def dequantized(codes: Node, scale: Node, zero: Node | None = None) -> Node:
         return cast(steps, dtypes.FLOAT32) * _spread(scale, codes)
     if (nibbles := tensors.offset_nibbles(codes)) is not None:
         codes, zero = nibbles, (zero or leaves.scalar(0, codes.dtype)) + tensors.NIBBLE_OFFSET
-    return dequantize(codes, scale, zero and settled(cast(zero, codes.dtype)))
+    if zero and codes.op is NIBBLES:
+        zero = settled(cast(zero, codes.dtype))
+    return dequantize(codes, scale, zero)
 
 
 def _spread(values: Node, x: Node) -> Node:
@@ -83,7 +86,9 @@ def _quantize(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Nod
     scale = _laid_out(call, scale, x)
     if precision != dtypes.FLOAT32:
         x, scale = cast(x, precision) / _spread(cast(scale, precision), x), _ONE
-    return quantize(x, scale, _laid_out(call, zero, x))
+    codes = quantize(x, scale, _laid_out(call, zero, x))
+    # Quantisation-aware training leaves its weights as floats, to be quantised like this.
+    return settled(codes) if x.op is leaves.CONSTANT else codes
 
 
 @extension("DequantizeLinear", axis=None)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
+from basalt_compile.importers.onnx.converters.fused import EPSILON, embed_layer_norm
+from basalt_compile.importers.onnx.converters.fused_attention import MASK_FILTER, self_attention
 from basalt_compile.importers.onnx.converters.quantization import (
     along,
     dynamically_quantized,
@@ -149,7 +151,7 @@ def _gemm(
 
 
 @extension("MatMulIntegerToFloat")
-def float_product(
+def _float_product(
     call: Call,
     a: Node,
     b: Node,
@@ -159,7 +161,6 @@ def float_product(
     b_zero: Node | None = None,
     bias: Node | None = None,
 ) -> Node:
-    """The product of codes, as floats."""
     total = integer_product(a, b, a_zero, b_zero)
     y = cast(total, dtypes.FLOAT32) * product_scale(a_scale, b_scale, total.rank)
     return cast(y + bias if bias else y, a_scale.dtype)
@@ -170,5 +171,65 @@ def _dynamic_product(
     call: Call, a: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
 ) -> Node:
     codes, a_scale, a_zero = dynamically_quantized(a)
-    y: Node = float_product(call, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+    y: Node = _float_product(call, codes, b, a_scale, b_scale, a_zero, b_zero, bias)
     return y
+
+
+@extension(
+    "QAttention",
+    only={"do_rotary": 0, "past_present_share_buffer": 0},
+    num_heads=REQUIRED,
+    unidirectional=0,
+    scale=0,
+    mask_filter_value=MASK_FILTER,
+)
+def _attention(
+    call: Call,
+    x: Node,
+    weights: Node,
+    bias: Node,
+    x_scale: Node,
+    weight_scale: Node,
+    mask_index: Node | None = None,
+    x_zero: Node | None = None,
+    weight_zero: Node | None = None,
+    past: Node | None = None,
+) -> list[Node]:
+    projected = _float_product(call, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return self_attention(call, projected, mask_index, past, None)
+
+
+@extension("QEmbedLayerNormalization", epsilon=EPSILON)
+def _embed_layer_norm(
+    call: Call,
+    input_ids: Node,
+    segment_ids: Node | None,
+    words: Node,
+    positions: Node,
+    segments: Node | None,
+    gamma: Node,
+    beta: Node,
+    mask: Node | None,
+    word_scale: Node,
+    position_scale: Node,
+    segment_scale: Node | None,
+    gamma_scale: Node,
+    beta_scale: Node,
+    word_zero: Node,
+    position_zero: Node,
+    segment_zero: Node | None,
+    gamma_zero: Node,
+    beta_zero: Node,
+) -> list[Node]:
+    outputs: list[Node] = embed_layer_norm(
+        call,
+        input_ids,
+        segment_ids,
+        dequantize(words, word_scale, word_zero),
+        dequantize(positions, position_scale, position_zero),
+        segments and segment_scale and dequantize(segments, segment_scale, segment_zero),
+        dequantize(gamma, gamma_scale, gamma_zero),
+        dequantize(beta, beta_scale, beta_zero),
+        mask,
+    )
+    return outputs[:2]
