@@ -289,6 +289,10 @@ class Function:
         misread = self._questions.misread_floats()
         return bundle.Source(name, self._computation, explicit, self.graph._output_names, trains, examples, misread)
 
+    def reset_state(self) -> None:
+        """Put the buffers that an imported model writes in inference back to their values at its import."""
+        self.graph.reset_state()
+
     def load_state(self, path: str | os.PathLike[str]) -> None:
         """Take over the state that an export of this function has written. Either all variables change, or none."""
         try:

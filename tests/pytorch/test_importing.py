@@ -29,6 +29,15 @@ def test_what_pytorch_cannot_export_is_told_with_its_line():
         bc.from_torch(module(lambda _, x: x if x.sum() > 0 else -x), torch.zeros(3))
 
 
+def test_a_model_that_takes_gradients_itself_is_refused():
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(self.a(x).tanh().sum(), x, create_graph=True)[0]
+
+    with pytest.raises(bc.UnsupportedError, match="could not export"):
+        bc.from_torch(module(forward, a=nn.Linear(2, 2)), torch.zeros(2))
+
+
 def test_the_command_runs_a_saved_program_without_onnx(tmp_path):
     net, x = nn.Linear(3, 2), torch.randn(5, 3)
     torch.export.save(torch.export.export(net, (x[:2],), dynamic_shapes=({0: Dim("rows")},)), tmp_path / "net.pt2")

@@ -1,4 +1,5 @@
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ def streaming():
         self.count += 1
         self.window[:, 1:] = self.window[:, :-1].clone()
         self.window[:, 0] = x
+        self.cache[place[0] - 1, 1:] = 5
         self.cache.index_copy_(0, place, x[None])
         self.level.data = self.level * 0.5 + x
         self.plain.add_(x)
@@ -44,11 +46,11 @@ def test_buffers_are_carried_saved_reset_and_copied_back(tmp_path):
     bc.save(tmp_path / "model.basalt", function)
     for each in (function, bc.load(tmp_path / "model.basalt")):
         assert_close(each(*inputs[2]), wanted[2])
-        each.graph.reset_state()
+        each.reset_state()
         assert_close([each(*call) for call in inputs], wanted)
     bc.copy_to_torch(graph, untouched)
     assert_close([*untouched.buffers(), untouched.plain], [*net.buffers(), net.plain])
-    with pytest.raises(bc.ParameterError, match=r"index_copy.*out of range"):
+    with pytest.raises(bc.ParameterError, match=r"out of range|assertion"):
         function(inputs[0][0], [5])
 
 
@@ -115,6 +117,22 @@ def test_memory_in_a_plain_attribute_is_refused(start):
     with pytest.raises(bc.UnsupportedError, match=r"keeps memory from one call to the next.*register_buffer"):
         bc.from_torch(net, torch.zeros(2))
     assert net.memory is start
+
+
+def test_memory_in_a_helper_object_is_refused():
+    def forward(self, x):
+        self.cache.past.append(x)
+        return sum(self.cache.past)
+
+    net = module(forward, cache=types.SimpleNamespace(past=[]))
+    with pytest.raises(bc.UnsupportedError, match=r"keeps cache\.past"):
+        bc.from_torch(net, torch.zeros(2))
+    assert net.cache.past == []
+
+
+def test_a_tensor_outside_the_module_is_state_too():
+    count = torch.zeros(1)
+    assert_alike(module(lambda _, x: count.add_(1) * x), *[(torch.ones(1),)] * 2)
 
 
 def test_attributes_that_only_cache_or_record_are_left_as_they_were():

@@ -104,6 +104,10 @@ def test_gradients_stop_and_turn_as_in_pytorch_and_so_does_a_saved_copy():
             scale = self.a(x).cos()
             y.clamp_(-0.3, 0.3)
         z = y * scale + x.data * x + clipped(x * 3, self.a.bias, 0.2)
+        with torch.inference_mode():
+            teacher = self.a(x)
+        z = z * teacher.clone() + torch.fake_quantize_per_tensor_affine(x, 0.1, 1, -5, 5)
+        z = z + torch.fake_quantize_per_channel_affine(x, torch.ones(4) / 8, torch.zeros(4).int(), 0, -5, 5)
         z[:, 0] = y[:, 1]
         z = torch.cond(x.sum() > 100, lambda z: (z - 100).sqrt(), lambda z: z * 2, (z,))
         return z + torch.utils.checkpoint.checkpoint(self.a, z, use_reentrant=True).detach() * z

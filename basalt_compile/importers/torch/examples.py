@@ -21,7 +21,7 @@ from basalt_compile.importers.torch.translation import first_line, tensors_in
 def _own_tensor(value: Any) -> Any:
     """A tensor that is given twice would otherwise become one input."""
     if isinstance(value, torch.Tensor):
-        return value.detach()
+        return value.clone() if value.is_inference() else value.detach()
     return shared_tensor(np.array(value)) if hasattr(value, "__array_interface__") else value
 
 

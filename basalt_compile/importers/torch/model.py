@@ -181,6 +181,15 @@ def _graph(training: Computation, inference: Computation, weights: Weights) -> G
     return graph
 
 
+def _from_module(model: torch.nn.Module, example: Example, trainable: bool | Sequence[str]) -> Graph:
+    trace = tracing.trace(model, example, training=False)
+    weights = Weights(trace.program, trainable)
+    # What drops values even after eval() does so in every mode.
+    inference = _in_mode(_Conversion(trace, weights).computation(None), True)
+    trains = any(part.training for part in model.modules())
+    return _graph(_training_mode(model, example, weights, inference) if trains else inference, inference, weights)
+
+
 def _from_program(program: ExportedProgram, trainable: bool | Sequence[str]) -> Graph:
     weights = Weights(program, trainable)
     both = _Conversion(Trace(program), weights).computation(None)
@@ -212,10 +221,5 @@ def convert(model: Any, example_inputs: Any, dynamic_shapes: Any, trainable: boo
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise ParameterError(f"{type(model).__name__} has lazy layers that have no weights yet: call it once first")
     model = getattr(model, "_orig_mod", model)  # inside what torch.compile returns
-    example = Example.of(model, example_inputs, dynamic_shapes)
-    trace = tracing.trace(model, example, training=False)
-    weights = Weights(trace.program, trainable)
-    # What drops values even after eval() does so in every mode.
-    inference = _in_mode(_Conversion(trace, weights).computation(None), True)
-    trains = any(part.training for part in model.modules())
-    return _graph(_training_mode(model, example, weights, inference) if trains else inference, inference, weights)
+    with torch.inference_mode(False):
+        return _from_module(model, Example.of(model, example_inputs, dynamic_shapes), trainable)

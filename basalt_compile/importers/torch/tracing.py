@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import random
+import re
 import threading
 import traceback
 import warnings
@@ -21,6 +22,8 @@ from torch.fx.experimental import _config as shape_settings
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
 from basalt_compile.errors import UnsupportedError
@@ -30,6 +33,7 @@ from basalt_compile.importers.torch.interpreter import LIBRARIES
 from basalt_compile.importers.torch.translation import first_line
 
 _RECURRENT = {getattr(torch, kind): kind for kind in markers.RECURRENT}
+_IN_PLACE = re.compile(r"[a-z]\w*[^_]_|__(setitem|iadd|isub|imul|itruediv)__")
 _EXPORTING = threading.RLock()  # PyTorch's tracing changes settings of the whole process
 
 
@@ -44,16 +48,37 @@ class Trace:
     holds_at_one: Callable[[set[tuple[int, int]]], bool] = lambda axes: False
 
 
+def _selected(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+    """For `x[:, position] = ...`, where a tensor holds the position: the view there, and the rest of the key."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not all(item is Ellipsis or isinstance(item, slice) or _is_position(item) for item in items):
+        return x, key
+    for index in reversed([index for index, item in enumerate(items) if _is_position(item)]):
+        axis = index - len(items) if any(item is Ellipsis for item in items[:index]) else index
+        item = items.pop(index)
+        x = x.select(axis, item.item() if isinstance(item, torch.Tensor) else item)
+    return x, tuple(items)
+
+
+def _is_position(item: Any) -> bool:
+    if isinstance(item, torch.Tensor):
+        return item.ndim == 0 and item.dtype in (torch.int32, torch.int64)
+    return type(item) in (int, torch.SymInt)
+
+
 class _Watching(TorchFunctionMode):
     """Steps in where `torch.export` would drop a call, fix a size, or give up."""
 
-    def __init__(self) -> None:
+    def __init__(self, snapshot: snapshots.Snapshot) -> None:
         super().__init__()
+        self._snapshot = snapshot
         self.hooked = False
         self._draws: dict[int, torch.Tensor] = {}
         self._false: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the branches of torch.cond, for which Dynamo traces this method too
+            return function(*args, **(kwargs or {}))
         if function == torch.Tensor.data.__get__:
             return args[0].detach()
         if function == torch.Tensor.data.__set__:
@@ -67,7 +92,14 @@ class _Watching(TorchFunctionMode):
         # A layer that is skipped `if torch.rand([]) < p` is never skipped when p is 0.
         if function is torch.Tensor.__bool__ and id(args[0]) in self._false:
             return False
+        if args and type(args[0]) is torch.Tensor and _IN_PLACE.fullmatch(getattr(function, "__name__", "")):
+            with _disable_current_modes():  # the write is real, to a tensor that the module may not even hold
+                self._snapshot.keep(args[0])
+        if function is torch.Tensor.__setitem__:
+            args = (*_selected(args[0], args[1]), args[2])
         result = function(*args, **(kwargs or {}))
+        if torch.is_inference_mode_enabled() and not (args and result is args[0]):  # which leaves no mark in a trace
+            return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
         if function is torch.rand:
             self._draws[id(result)] = result
         elif function in (torch.Tensor.lt, torch.Tensor.__lt__) and id(args[0]) in self._draws:
@@ -153,42 +185,57 @@ def _failure(module: torch.nn.Module, error: Exception) -> UnsupportedError:
     cause = cause.partition(" If you're using mark_dynamic")[0]
     if "data-dependent" in cause:
         cause = "a branch or a size depends on data"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(LIBRARIES)]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((*LIBRARIES, "<string>"))
+    ]
     place = f" at {frames[-1].filename}:{frames[-1].lineno} `{frames[-1].line}`" if frames else ""
     return UnsupportedError(f"PyTorch could not export {type(module).__name__}{place}: {cause}")
 
 
 def _exported(module: torch.nn.Module, example: Example) -> tuple[ExportedProgram, list[str], bool]:
     """The program; the plain attributes that `forward` set; and whether it hooked a tensor's gradient."""
-    seen: list[Any] = []
+    starts: list[snapshots.Snapshot] = []
+    assigned: list[str] = []
+    parts = set(map(id, module.modules()))
 
-    def note(*_: Any) -> None:
-        seen.append((snapshots.plain_attributes(module), _generators()))
+    generators: list[Any] = []
+
+    def before(*_: Any) -> None:
+        starts.append(snapshots.Snapshot(module, values=False))
+        generators.append(_generators())
+
+    def after(*_: Any) -> None:
+        assigned.extend(starts[-1].assigned())
+        generators.append(_generators())
 
     # Without this setting PyTorch assumes that no size is 1, and keeps no record of a branch on that.
     any_size = shape_settings.patch(backed_size_oblivious=True)
-    with _EXPORTING, snapshots.preserved(module), warnings.catch_warnings(), any_size, _keeping_backward():
+    with _EXPORTING, snapshots.preserved(module) as snapshot, warnings.catch_warnings(), any_size, _keeping_backward():
         warnings.filterwarnings("ignore", "The tensor attribute")
-        module.register_forward_pre_hook(note)
-        module.register_forward_hook(note)
+        module.register_forward_pre_hook(before)
+        module.register_forward_hook(after)
         _name_keywords(module, example.kwargs)
         # PyTorch fails on `self.last = x` if x is an input, but not if it is a view of one.
         viewing = register_module_buffer_registration_hook(
-            lambda part, name, value: value.view_as(value) if isinstance(value, FakeTensor) else value
+            lambda part, name, value: (
+                value.view_as(value) if isinstance(value, FakeTensor) and id(part) in parts else value
+            )
         )
         try:
-            with torch.inference_mode(False), torch.enable_grad(), viewing, _Watching() as watching:
+            with torch.enable_grad(), viewing, _Watching(snapshot) as watching:
                 program = torch.export.export(
                     module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes(module), strict=False
                 )
         except Exception as error:
             raise _failure(module, error) from error
-    if seen and seen[0][1] != seen[-1][1]:
+    if generators[:1] != generators[-1:]:
         raise UnsupportedError(
             f"{type(module).__name__} draws from Python's or NumPy's random generator, so every call would repeat "
             "one draw: use torch.rand, or turn that part off"
         )
-    return program, snapshots.changed(seen[0][0], seen[-1][0]) if seen else [], watching.hooked
+    return program, assigned, watching.hooked
 
 
 @contextlib.contextmanager

@@ -10,7 +10,10 @@ from basalt_compile.importers.torch.converters.elementwise import operand
 from basalt_compile.importers.torch.converters.reductions import axes_of
 from basalt_compile.importers.torch.registry import Call, converter
 from basalt_compile.ops import activations, views
-from basalt_compile.ops.arithmetic import absolute, isnan, where
+from basalt_compile.ops.arithmetic import absolute, clip, isnan, rint, where
+from basalt_compile.ops.custom_gradients import with_gradient
+from basalt_compile.ops.effects import stop_gradient
+from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.transcendental import expm1, tanh
 
 
@@ -90,6 +93,17 @@ def _mish(call: Call, x: Node) -> Node:
 @converter("log_sigmoid", "log_sigmoid_forward")
 def _log_sigmoid(call: Call, x: Node) -> list[Node | None]:
     return [-activations.softplus(-call.working(x)), None][: len(call.results)]
+
+
+@converter("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine")
+def _fake_quantize(call: Call, x: Node, scale: Any, zero: Any, *settings: int) -> Node:
+    """The gradient passes straight through the rounding, but not through the limits."""
+    *axis, low, high = settings
+    shape = (-1, *[1] * (x.rank - 1 - axis[0] % x.rank)) if axis else ()
+    scale, zero = (stop_gradient(views.reshape(call.working(each), shape)) for each in (scale, zero))
+    steps = rint(call.working(x) * (1 / scale)) + zero
+    value = cast(stop_gradient((clip(steps, low, high) - zero) * scale), x.dtype)
+    return with_gradient(value, x, lambda g: where((steps >= low) & (steps <= high), g, 0))
 
 
 @converter("softmax.int", "_softmax", "_safe_softmax")
