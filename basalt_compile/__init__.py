@@ -147,6 +147,7 @@ if TYPE_CHECKING:
     from basalt_compile.frontend.exporting import export
     from basalt_compile.importers import copy_to_torch, from_onnx, from_torch
     from basalt_compile.ml.importing import from_sklearn
+    from basalt_compile.quantizing import quantize
     from basalt_compile.saving import load, save
     from basalt_compile.training import fit
 
@@ -162,6 +163,7 @@ _LAZY_FUNCTIONS = {
     "from_torch": "importers",
     "from_sklearn": "ml.importing",
     "load": "saving",
+    "quantize": "quantizing",
     "save": "saving",
 }
 
@@ -298,6 +300,7 @@ __all__ = [
     "parameter",
     "power",
     "prod",
+    "quantize",
     "reciprocal",
     "relu",
     "remainder",

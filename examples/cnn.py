@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, help="a folder of IDX files, gzipped or not")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--checkpoint", type=Path, help="where to save the training step after each epoch")
+    parser.add_argument("--quantize", action="store_true", help="also test the network in int8")
     options = parser.parse_args()
     training, (test_images, test_labels) = image_data.load(options.folder)
 
@@ -44,7 +45,7 @@ def main() -> None:
     step = bc.compile([images, labels], bc.cross_entropy(logits, labels), optimizer=optimizer)
     classify = bc.compile([images], logits.argmax(axis=1))  # the same weights, with dropout off
 
-    def accuracy() -> float:
+    def accuracy(classify: bc.Function) -> float:
         chunks = np.array_split(test_images, len(test_images) // 256 + 1)
         return np.mean(np.concatenate([classify(chunk) for chunk in chunks]) == test_labels)
 
@@ -53,12 +54,16 @@ def main() -> None:
         training,
         epochs=options.epochs,
         batch_size=64,
-        validate=lambda: {"accuracy": accuracy()},
+        validate=lambda: {"accuracy": accuracy(classify)},
         scheduler=optim.CosineAnnealingLR(optimizer, t_max=options.epochs),
         checkpoint=options.checkpoint,
         progress=True,
     )
-    print(f"test accuracy: {accuracy():.2%}")
+    print(f"test accuracy: {accuracy(classify):.2%}")
+    if options.quantize:
+        small = bc.quantize(classify.graph, training[0][:256])
+        print(small.report)
+        print(f"accuracy in int8: {accuracy(bc.compile(small)):.2%}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import basalt_compile
-from basalt_compile.cli import benchmarking, exporting, inspecting, installation, running, verifying
+from basalt_compile.cli import benchmarking, exporting, inspecting, installation, quantizing, running, verifying
 from basalt_compile.errors import BasaltError
 
 __all__ = ["main"]
@@ -24,6 +24,7 @@ for _command in (
     inspecting.inspect,
     benchmarking.bench,
     verifying.verify,
+    quantizing.quantize,
     installation.cache,
     installation.doctor,
 ):

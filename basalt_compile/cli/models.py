@@ -19,7 +19,9 @@ from basalt_compile.graph import validation
 from basalt_compile.graph.shapes import Requirement
 from basalt_compile.native.context import check_threads
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that Basalt saved, or an .onnx file.")]
+Model = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A file that Basalt saved, an .onnx file, or a .pt2 file.")
+]
 Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="Fix a named dimension.")]
 MaxDims = Annotated[
     list[str] | None,
@@ -59,8 +61,9 @@ def load(
     """A model, as a function that is built if the command calls it."""
     dims = sizes_of(dim, "--dim")
     if not path.is_file():
-        raise ParameterError(f"{path} is not a file: give a model that Basalt saved, or an .onnx file")
-    model = importers.from_onnx(path, dims=dims) if is_onnx(path) else saving.load(path)
+        raise ParameterError(f"{path} is not a file: give a model that Basalt saved, an .onnx file, or a .pt2 file")
+    read = importers.from_torch if path.suffix.lower() == ".pt2" else saving.load
+    model = importers.from_onnx(path, dims=dims) if is_onnx(path) else read(path)
     if not isinstance(model, Graph | Function):
         model = model.to_graph(method=method or "predict")
     elif method:

@@ -51,7 +51,8 @@ def test_the_demo_takes_a_folder_whose_model_needs_a_file_of_weights(tmp_path):
 
 
 def test_the_cnn_learns_digits(tmp_path):
-    assert figure("test accuracy", run("cnn.py", "--epochs", 3, cwd=tmp_path)) > 85
+    printed = run("cnn.py", "--epochs", 3, "--quantize", cwd=tmp_path)
+    assert min(figure("test accuracy", printed), figure("accuracy in int8", printed)) > 85
 
 
 def test_the_towers_beat_chance(tmp_path):
