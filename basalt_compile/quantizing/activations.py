@@ -45,7 +45,7 @@ class Activations:
         return known and x.dtype == dtypes.FLOAT32 and x.count != 0
 
     def _operands(self, node: Node) -> list[Node]:
-        return [x for x in dict.fromkeys(node.inputs) if x in self._varying and x.dtype.kind == "f"]
+        return [x for x in dict.fromkeys(node.inputs) if x in self._varying and dtypes.is_float(x.dtype)]
 
     def _joined(self, node: Node) -> list[Node]:
         """What is added, concatenated or pooled to make a tensor, before any activation function."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from basalt_compile.graph import dtypes, walk
+from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import leaves, views
 from basalt_compile.ops.arithmetic import add, divide, multiply, subtract
@@ -65,7 +65,7 @@ def fold_norms(
             readers[x].append(node)
     # The last axis of the result must be all of the weight's channels.
     suited = (x for x in layers if x.node.op is not GATHER and x.weight.dtype == dtypes.FLOAT32 and x.channels)
-    whole = (x for x in suited if x.node.shape[-1] == np.prod([x.weight.shape[axis] for axis in x.channels]))
+    whole = (x for x in suited if x.node.shape[-1] == sizes.product(x.weight.shape[at] for at in x.channels))
     folds = {fold.last: fold for layer in whole if (fold := _fold(layer, readers, foldable))}
     values = Values(x for fold in folds.values() for x in (fold.factor, fold.shift, fold.layer.weight))
     new: dict[Node, Node] = {}

@@ -42,9 +42,9 @@ class Layer:
 
 def _is_weight(node: Node, fixed: Fixed) -> bool:
     """What is larger than the floats that it comes from, such as a matrix of twiddle factors, is a formula."""
-    if node.dtype.kind != "f" or not fixed[node]:
+    if not dtypes.is_float(node.dtype) or not fixed[node]:
         return False
-    return 1 < elements(node) <= sum(elements(x) for x in stored_in([node]) if x.dtype.kind == "f")
+    return 1 < elements(node) <= sum(elements(x) for x in stored_in([node]) if dtypes.is_float(x.dtype))
 
 
 def _exchanged(x: Node, batch: int, first: int) -> Node:

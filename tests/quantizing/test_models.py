@@ -95,3 +95,12 @@ def test_the_command_refuses_what_would_lose_something(tmp_path, monkeypatch, ca
         assert main(["quantize", *arguments.split()]) != 0
         assert message in capsys.readouterr().err
     assert not (tmp_path / "small.basalt").exists()
+
+
+def test_the_command_keeps_a_functions_updates(tmp_path):
+    x, total = bc.input("x", (1, 8)), bc.state(np.zeros((1, 8)))
+    y = total + x @ bc.constant(np.eye(8))
+    bc.save(tmp_path / "sum.basalt", bc.compile([x], y, updates={total: y}))
+    assert main(["quantize", str(tmp_path / "sum.basalt"), str(tmp_path / "small.basalt")]) == 0
+    function = bc.compile(bc.load(tmp_path / "small.basalt"))
+    np.testing.assert_allclose([function(np.ones((1, 8)))[0, 0] for _ in range(2)], [1, 2], rtol=1e-4)

@@ -42,20 +42,20 @@ def test_the_search_beats_scaling_by_the_largest_weight(rng):
 
 
 PRODUCTS = {
-    "transposed": ((3, 64), (5, 64), lambda x, w: x @ w.T),
-    "reshaped": ((3, 64), (5, 8, 8), lambda x, w: x @ w.reshape(5, 64).T),
-    "sliced": ((3, 64), (64, 10), lambda x, w: x @ w[:, :5] + x @ w[:, 5:]),
-    "computed": ((3, 64), (64, 5), lambda x, w: x @ (w / (w * w).sum(0).sqrt())),
+    "transposed": ((30, 64), (5, 64), lambda x, w: x @ w.T),
+    "reshaped": ((30, 64), (5, 8, 8), lambda x, w: x @ w.reshape(5, 64).T),
+    "sliced": ((30, 64), (64, 10), lambda x, w: x @ w[:, :5] + x @ w[:, 5:]),
+    "computed": ((30, 64), (64, 5), lambda x, w: x @ (w / (w * w).sum(0).sqrt())),
     "on the left": ((64, 3), (5, 64), lambda x, w: w @ x),
     "left of a stack": ((2, 64, 3), (5, 64), lambda x, w: w @ x),
     "a stack": ((2, 3, 64), (2, 64, 5), lambda x, w: x @ w),
     "a stack on the left": ((2, 64, 3), (2, 5, 64), lambda x, w: w @ x),
     "a stack of one": ((2, 3, 64), (1, 64, 5), lambda x, w: x @ w),
     "a vector": ((30, 64), (64,), lambda x, w: x @ w),
-    "two axes deep": ((3, 8, 8), (8, 2, 8, 3), lambda x, w: bc.einsum("bhd,hidj->bij", x, w)),
+    "two axes deep": ((30, 8, 8), (8, 2, 8, 3), lambda x, w: bc.einsum("bhd,hidj->bij", x, w)),
     "grouped": ((1, 16, 4, 4), (6, 8, 2, 2), lambda x, w: bc.conv2d(x, w, groups=2)),
     "upsampling": ((1, 32, 3, 3), (32, 3, 2, 2), lambda x, w: bc.conv_transpose2d(x, w, stride=2)),
-    "in float16": ((3, 64), (5, 64), lambda x, w: x.astype("float16") @ bc.constant(w.numpy(), "float16").T),
+    "in float16": ((30, 64), (5, 64), lambda x, w: x.astype("float16") @ bc.constant(w.numpy(), "float16").T),
 }
 
 
@@ -71,7 +71,7 @@ def test_a_weight_is_found_however_it_is_read(case, weights, rng):
     assert distance(meaning(small, data), meaning(graph, data)) < LIMITS[weights][0]
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4", "float16"])
+@pytest.mark.parametrize("weights", LIMITS)
 def test_a_tied_embedding_is_held_once(weights):
     ids, embedding = bc.input("ids", ("seq",), "int64"), nn.Embedding(50, 64)
     graph = bc.Graph([ids], embedding(ids).tanh() @ embedding.weight.T + embedding.weight.sum(1))
@@ -131,3 +131,13 @@ def test_bad_arguments_are_refused():
         bc.quantize(net)
     with pytest.raises(bc.ParameterError, match=r"weights must be one of 'int8', .* not 'int3'"):
         bc.quantize(graph, weights="int3")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_model_in_16_bits_keeps_its_dtypes(dtype, rng):
+    ids, table = bc.input("ids", ("seq",), "int64"), bc.constant(rng.standard_normal((20, 32)), dtype)
+    graph = bc.Graph([ids], table[ids] @ table.T)
+    small = bc.quantize(graph)
+    assert [(row.format, row.bytes_before) for row in small.report.rows] == [("int8", 20 * 32 * 2)]
+    assert small.outputs[0].dtype == graph.outputs[0].dtype
+    assert distance(meaning(small, [1, 2]), meaning(graph, [1, 2]).astype("f")) < 0.015
