@@ -56,6 +56,8 @@ def pytorch(workload, threads, backend=None):
 
     torch.set_num_threads(threads)
     model, _ = _torch_model(workload)
+    if backend:
+        torch.compiler.reset()  # or sizes that differ from an earlier workload's would be compiled as free ones
     forward = torch.compile(model, backend=backend) if backend else model
     if not workload.loss:
         return torch.inference_mode()(lambda *arrays: forward(*map(torch.from_numpy, arrays)).numpy())
