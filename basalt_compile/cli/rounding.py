@@ -32,10 +32,10 @@ def shaken(seed: int) -> reference.Apply:
     random = np.random.default_rng(seed)
 
     def moved(x: Array, places: float) -> Array:
-        if x.dtype.kind != "f":
+        if not dtypes.is_float(x.dtype):
             return x
         with np.errstate(all="ignore"):
-            factors = 1 + random.uniform(-places, places, x.shape) * float(np.finfo(x.dtype).eps)
+            factors = 1 + random.uniform(-places, places, x.shape) * float(dtypes.float_limits(x.dtype).eps)
             return np.where(x == np.rint(x), x, x * factors).astype(x.dtype)  # whole numbers may be counts or indices
 
     def apply(node: Node, operands: Sequence[Array], dims: Mapping[str, int]) -> Array:
@@ -44,6 +44,6 @@ def shaken(seed: int) -> reference.Apply:
         result = reference.apply(node, operands, dims)
         if _adds_up(node) or (isinstance(node.op, Elementwise) and node.op.cost >= APPROXIMATE_COST):
             return moved(result, LAST_BITS)
-        return moved(result, 1) if node.op is CAST and node.dtype == dtypes.FLOAT16 else result
+        return moved(result, 1) if node.op is CAST and node.dtype in dtypes.NARROW_FLOATS else result
 
     return apply

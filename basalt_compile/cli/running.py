@@ -11,6 +11,7 @@ import typer
 
 from basalt_compile.cli import arrays, models
 from basalt_compile.errors import ParameterError
+from basalt_compile.graph import dtypes
 from basalt_compile.storage import files
 
 
@@ -34,6 +35,7 @@ def run(
         for name, result in zip(names, results, strict=True):
             print(f"{name}: {result.dtype}{list(result.shape)}\n{result}")
         return
+    results = [y.astype(np.float32) if y.dtype == dtypes.BFLOAT16 else y for y in results]  # .npy has no bfloat16
     with files.replacing(output) as file:
         if output.suffix.lower() == ".npy":
             np.save(file, results[0])

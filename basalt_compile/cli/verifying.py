@@ -19,6 +19,7 @@ from basalt_compile.errors import BasaltError, GraphError, ParameterError, Unsup
 from basalt_compile.exporting import limits, trials
 from basalt_compile.exporting.answers import MOST_ROUNDING, SMALLEST_SCALE
 from basalt_compile.frontend.function import Function
+from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.native.toolchain import run_compiler, toolchain
@@ -36,7 +37,7 @@ def difference(found: Array, expected: Array, floor: float = SMALLEST_SCALE) -> 
     if found.shape != expected.shape:
         return math.inf
     finite = np.isfinite(expected)
-    if expected.dtype.kind != "f" or not np.array_equal(finite, np.isfinite(found)):
+    if not dtypes.is_float(expected.dtype) or not np.array_equal(finite, np.isfinite(found)):
         return 0.0 if np.array_equal(found, expected) else math.inf
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
         return math.inf
@@ -48,7 +49,7 @@ def _is_rounding(found: Array, expected: Array, plain: Array, shaken: Sequence[A
     """Whether a difference is no larger than those that other rounding makes in the reference, `plain`."""
     if found.shape != expected.shape:
         return False
-    if expected.dtype.kind != "f":
+    if not dtypes.is_float(expected.dtype):
         flips = max(int(np.sum(other != plain)) for other in shaken)
         return int(np.sum(found != expected)) <= min(2 * flips, max(MOST_ROUNDING * found.size, 1))
     largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
@@ -85,7 +86,7 @@ def _by_onnx_runtime(path: Path, function: Function, inputs: Sequence[Array]) ->
     except Exception as error:  # its exceptions have no closer base
         raise UnsupportedError(f"ONNX Runtime cannot run {path}, so nothing was compared: {error}") from error
     if len(results) != len(function.graph.outputs) or not all(
-        isinstance(result, np.ndarray) and result.dtype.kind in "biuf" for result in results
+        isinstance(result, np.ndarray) and dtypes.is_real(result.dtype) for result in results
     ):
         raise UnsupportedError(f"the outputs of {path} are not all tensors of numbers, so they cannot be compared")
     return results
