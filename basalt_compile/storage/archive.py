@@ -90,7 +90,8 @@ def read(content: bytes) -> tuple[dict[str, Any], dict[str, Array]]:
                 f"the model is of format version {version}, and this Basalt reads up to {VERSION}: upgrade Basalt"
             )
         expect(version >= 1, f"there is no format version {version}")
-        arrays = {key: _array(entry) for key, entry in safetensors.deserialize(members.pop(ARRAYS))}
+        entries = safetensors.deserialize(members.pop(ARRAYS))  # type: ignore[no-untyped-call]
+        arrays = {key: _array(entry) for key, entry in entries}
     except (ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
         raise DamageError(f"its contents cannot be parsed ({error})") from error
     return document, arrays

@@ -49,7 +49,15 @@ def test_it_promotes_as_a_float():
 def test_operations_are_those_of_float32_rounded(rng):
     def results(x):
         windows = bc.conv2d(x.reshape(1, 1, 4, 6), x[:2, :2].reshape(1, 1, 2, 2))
-        moved = [bc.sort(x), x[[2, 0]], bc.pad(x, 1), bc.where(x > 0, x, -np.inf), bc.floor(x), x.argmax(1)]
+        moved = [
+            bc.top_k(x, 2)[0],
+            bc.sort(x),
+            x[[2, 0]],
+            bc.pad(x, 1),
+            bc.where(x > 0, x, -np.inf),
+            bc.floor(x),
+            x.argmax(1),
+        ]
         return [x * x, x @ x.T, x.mean(0), bc.cumsum(x, 1), bc.softmax(x), bc.isnan(x), windows, *moved]
 
     x, values = bc.input("x", (4, 6), "bfloat16"), rng.normal(size=(4, 6)).astype(bfloat16)

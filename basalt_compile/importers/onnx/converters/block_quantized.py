@@ -8,6 +8,7 @@ from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.importers.common import known
 from basalt_compile.importers.onnx.converters.fused import total_of
 from basalt_compile.importers.onnx.converters.normalization import widened
 from basalt_compile.importers.onnx.converters.quantization import dequantized, in_blocks, settled
@@ -93,7 +94,7 @@ def _gathered(call: Call, data: Node, indices: Node, scales: Node, zero_points: 
     axis = shapes.as_axis(call["quantize_axis"], data.rank, call.operator)
     if data.dtype == dtypes.UINT8 and not call.is_widened(0):
         data, zero_points = _unpacked(data, call["bits"]), _packed_zeros(zero_points, scales, call["bits"])
-    block = data.shape[axis] if call["block_size"] == 0 else _block_size(call)
+    block = known.fixed(data.shape[axis], "the table's shape") if call["block_size"] == 0 else _block_size(call)
     scale, zero = in_blocks(scales, data, axis, block), zero_points and in_blocks(zero_points, data, axis, block)
     return cast(indexing.take(dequantized(data, scale, zero), indices, call["gather_axis"]), scales.dtype)
 

@@ -7,7 +7,6 @@ import numpy as np
 from basalt_compile.errors import ShapeError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
-from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
 from basalt_compile.importers.onnx import tensors
 from basalt_compile.importers.onnx.converters.windows import convolve
@@ -35,7 +34,7 @@ def along(values: Node, rank: int, axis: int) -> Node:
     return views.reshape(values, (values.count, *[1] * (rank - 1 - shapes.as_axis(axis, rank, "quantisation"))))
 
 
-def in_blocks(values: Node, x: Node, axis: int, block: Size) -> Node:
+def in_blocks(values: Node, x: Node, axis: int, block: int) -> Node:
     """One value for each block along an axis. The primitives' groups are equal, so a short last block spreads them."""
     if values.count == 1:
         return views.reshape(values, ())

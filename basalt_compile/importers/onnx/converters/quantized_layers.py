@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.graph import dtypes, shapes, sizes
@@ -24,7 +25,7 @@ from basalt_compile.ops import activations, arithmetic, assembly, contraction, l
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.quantization import centred, dequantize, quantize
 
-_WINDOW = {"auto_pad": "NOTSET", "pads": None, "strides": None}
+_WINDOW: dict[str, Any] = {"auto_pad": "NOTSET", "pads": None, "strides": None}
 _SOFTMAX_ALONG_ONE_AXIS = 13  # before this opset, it is over that axis and all later ones
 
 
