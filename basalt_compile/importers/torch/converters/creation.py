@@ -46,7 +46,7 @@ def _arange(call: Call, *bounds: Any) -> Node:
 @converter("linspace", "logspace")
 def _linspace(call: Call, start: Any, end: Any, steps: Any, base: float = 10.0) -> Node:
     first, last = (effects.stop_gradient(as_node(bound, dtypes.FLOAT64)) for bound in (start, end))
-    if call.name == "linspace" and not dtypes.is_float(call.dtype):
+    if not dtypes.is_float(call.dtype):
         first, last = (cast(cast(bound, call.dtype), dtypes.FLOAT64) for bound in (first, last))
     at, count = leaves.iota(steps, dtypes.FLOAT64), as_node(steps, dtypes.FLOAT64)
     step = where(count > 1, (last - first) / (count - 1), 0)
