@@ -21,11 +21,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import basalt_compile as bc
+from basalt_compile.importers.torch.symbols import array_of
 
 OPERATORS = {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in op_db}
 UNINITIALISED = ("empty", "new_empty", "resize")  # whose values are whatever the memory held
 IMPRECISE = ("logcumsumexp",)  # PyTorch's float32 gradient is off by 1e-3, so its float64 one is taken
-TOLERANCES = {"float16": 2e-2, "float32": 2e-4, "float64": 1e-6}
+TOLERANCES = {"bfloat16": 5e-2, "float16": 2e-2, "float32": 2e-4, "float64": 1e-6}
 
 
 class Applied(torch.nn.Module):
@@ -161,9 +162,11 @@ class Batch:
             (f"{label}: output {at}", y, want) for at, (y, want) in enumerate(zip(outputs, case.outputs, strict=True))
         ]
         if case.seeds:
-            total = sum((outputs[at] * bc.constant(g.numpy(), outputs[at].dtype)).sum() for at, g in case.seeds.items())
+            total = sum(
+                (outputs[at] * bc.constant(array_of(g), outputs[at].dtype)).sum() for at, g in case.seeds.items()
+            )
             results += [(f"{label}: gradient {at}", bc.grad(total, inputs[at]), g) for at, g in case.gradients.items()]
-        self.feeds |= {x: value.numpy() for x, value in zip(inputs, case.inputs, strict=True)}
+        self.feeds |= {x: array_of(value) for x, value in zip(inputs, case.inputs, strict=True)}
         self.results += results
 
     def computed(self):
@@ -175,15 +178,16 @@ class Batch:
         return [
             f"{label}: {problem}"
             for (label, _, want), found in pairs
-            if (problem := difference(label, found, want.numpy(force=True)))
+            if (problem := difference(label, found, array_of(want)))
         ]
 
 
 def difference(label, found, wanted):
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         return f"{found.dtype}{found.shape} is not {wanted.dtype}{wanted.shape}"
-    finite = np.isfinite(wanted)
     tolerance = TOLERANCES.get(wanted.dtype.name, 0)
+    found, wanted = (x.astype(float) if tolerance else x for x in (found, wanted))
+    finite = np.isfinite(wanted)
     scale = np.median(np.abs(wanted[finite]).astype(float)) if finite.any() else 0
     close = np.isclose(found, wanted, tolerance, tolerance * max(scale, 0.5), equal_nan=True)
     if "gradient" in label:  # where PyTorch's is not finite, there is no gradient to agree with
