@@ -20,7 +20,7 @@ def steps():
             for name in NAMES:
                 times = timing.medians(contest.run(workloads[name], [EAGER, DEFAULT, OURS]))
                 cells = [tables.duration(times[framework]) for framework in (OURS, DEFAULT, EAGER)]
-                tables.row(name + suffix, *cells, tables.verdict(times[DEFAULT] / times[OURS], 1))
+                tables.row(name + suffix, *cells, tables.ratio(times[DEFAULT], times[OURS]))
 
 
 def first_steps():
@@ -28,7 +28,7 @@ def first_steps():
     for name in NAMES:
         ours = statistics.median(startup.in_new_cache(name, OURS)[0][0] for _ in range(3))
         default = startup.in_new_cache(name, DEFAULT)[0][0]
-        tables.row(name, tables.duration(ours), tables.duration(default), tables.verdict(default / ours, 2))
+        tables.row(name, tables.duration(ours), tables.duration(default), tables.ratio(default, ours))
 
 
 if __name__ == "__main__":

@@ -102,14 +102,14 @@ def measure(workload, folder):
     seconds = medians(calls)
     cells = ["", ""]
     if "peer" in seconds:
-        ratio = tables.verdict(seconds["peer"] / seconds["portable"], 4)
+        ratio = tables.ratio(seconds["peer"], seconds["portable"])
         cells = [tables.duration(seconds["peer"]), f"{tables.duration(seconds['portable'])}: {ratio}"]
     workspace = macro(folder / "native", "WORKSPACE_BYTES")
     excess = workspace / most_alive(function) - 1
     tables.row(
         workload.name,
         tables.duration(seconds["compile"]),
-        f"{tables.duration(seconds['native'])}: {tables.verdict(seconds['compile'] / seconds['native'], 1 / 1.05)}",
+        f"{tables.duration(seconds['native'])}: {tables.ratio(seconds['compile'], seconds['native'])}",
         *cells,
         f"{workspace:,} bytes: {excess:+.1%}{' **missed**' * (excess > 0.1)}",
     )

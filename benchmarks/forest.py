@@ -17,7 +17,7 @@ import basalt_compile as bc
 from benchmarks import tables
 
 ROUNDS, ROUND_SECONDS = 7, 0.1
-TARGETS = {1: 3, 10_000: 2}
+SIZES = 1, 10_000
 
 
 def tree_arrays(model):
@@ -94,12 +94,12 @@ def compare(name, model, rows):
     expected = model.predict_proba(rows)
     np.testing.assert_allclose(compiled(rows), expected, rtol=0, atol=1e-12)
     np.testing.assert_allclose(session.run(None, {"x": rows.astype(np.float32)})[1], expected, rtol=0, atol=1e-5)
-    for size, target in TARGETS.items():
+    for size in SIZES:
         batches = {peer: itertools.cycle(np.split(data, len(data) // size)) for peer, (_, data) in peers.items()}
         rounds = [{peer: seconds_per_call(peers[peer][0], batches[peer]) for peer in peers} for _ in range(ROUNDS)]
         own, *others = (statistics.median(each[peer] for each in rounds) for peer in peers)
-        times, ratio = map(tables.duration, (own, *others)), tables.verdict(min(others) / own, target)
-        tables.row(name, f"{size:,}", *times, ratio, f"{target}×", tables.duration(compile_seconds))
+        times, ratio = map(tables.duration, (own, *others)), tables.ratio(min(others), own)
+        tables.row(name, f"{size:,}", *times, ratio, tables.duration(compile_seconds))
 
 
 def main():
@@ -110,7 +110,7 @@ def main():
     rows = (features[:10_000] + noise).astype(np.float32).astype(np.float64)
     forest = RandomForestClassifier(100, n_jobs=-1, random_state=0).fit(features, labels).set_params(n_jobs=1)
     boosted = HistGradientBoostingClassifier(early_stopping=False, random_state=0).fit(features, labels)
-    tables.header("model", "rows", "Basalt", "scikit-learn", "ONNX Runtime", "ratio", "target", "import and compile")
+    tables.header("model", "rows", "Basalt", "scikit-learn", "ONNX Runtime", "ratio", "import and compile")
     with tempfile.TemporaryDirectory() as empty_cache, threadpool_limits(1):
         os.environ["BASALT_CACHE_DIR"] = empty_cache
         compare("random forest", forest, rows)

@@ -6,31 +6,27 @@ import warnings
 import numpy as np
 
 from benchmarks.builders import BasaltBuilder, JaxBuilder, TorchBuilder
-from benchmarks.workloads import ADAMW, MINILM
+from benchmarks.workloads import ADAMW
 
 
-def minilm_path():
-    from huggingface_hub import hf_hub_download
-
-    return hf_hub_download(*MINILM)
-
-
-def basalt_graph(workload, named=False):
-    """The workload as a graph; if `named`, with its batch size (and MiniLM's length) left open."""
+def basalt_graph(workload, named=False, folder=None):
+    """The workload as a graph; if `named`, with its batch size (and MiniLM's length) left open, if its file allows."""
     import basalt_compile as bc
 
-    if workload.model is None:
+    if workload.published == "minilm" and not named:
         batch, length = workload.feeds[0].shape
-        return bc.from_onnx(minilm_path(), dims=None if named else {"batch_size": batch, "sequence_length": length})
+        return bc.from_onnx(onnx_file(workload, folder), dims={"batch_size": batch, "sequence_length": length})
+    if workload.published or workload.int8:
+        return bc.from_onnx(onnx_file(workload, folder))
     shapes = [("batch", *feed.shape[1:]) if named else feed.shape for feed in workload.feeds]
     inputs = [bc.input(f"x{index}", shapes[index], feed.dtype) for index, feed in enumerate(workload.feeds)]
     return bc.Graph(inputs, workload.result(BasaltBuilder(), *inputs))
 
 
-def basalt(workload, threads, named=False, **options):
+def basalt(workload, threads, named=False, folder=None, **options):
     import basalt_compile as bc
 
-    graph = basalt_graph(workload, named)
+    graph = basalt_graph(workload, named, folder)
     optimizer = bc.optim.AdamW(graph.parameters(), **ADAMW) if workload.loss else None
     return bc.compile(graph, optimizer=optimizer, threads=threads, **options)
 
@@ -111,17 +107,47 @@ def jax_jit(workload, threads):
     return step
 
 
+def _quantize(workload, source, path):
+    """QDQ, with int8 weights by channel and uint8 activations."""
+    import onnx
+    from onnxruntime import quantization
+
+    names = [each.name for each in onnx.load(source).graph.input]
+    feeds = (dict(zip(names, batch, strict=True)) for batch in workload.batches(8))
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(feeds, None)
+
+    quantization.quantize_static(
+        source, path, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+    )
+
+
+def _export(workload, path):
+    import torch
+
+    from benchmarks import published
+
+    if workload.published:
+        published.export(getattr(published, workload.published)(), (torch.zeros(workload.feeds[0].shape),), None, path)
+        return
+    model, example = _torch_model(workload)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model.eval(), example, path, dynamo=False, opset_version=17)
+
+
 def onnx_file(workload, folder):
     """The path of the workload as an ONNX model, written into `folder` if need be."""
-    if workload.model is None:
-        return minilm_path()
-    path = folder / f"{workload.name}-{'x'.join(map(str, workload.feeds[0].shape))}.onnx"
-    if not path.exists():
-        import torch
+    if workload.published == "minilm":
+        from huggingface_hub import hf_hub_download
 
-        model, example = _torch_model(workload)
-        with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(model.eval(), example, path, dynamo=False, opset_version=17)
+        return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{'_quantized' * workload.int8}.onnx")
+    path = folder / f"{workload.name}-{'x'.join(map(str, workload.feeds[0].shape))}.onnx"
+    if not path.exists() and workload.int8:
+        _quantize(workload, onnx_file(workload.in_float32(), folder), path)
+    elif not path.exists():
+        _export(workload, path)
     return str(path)
 
 
@@ -153,8 +179,8 @@ def openvino(workload, threads, folder):
 def prepare(framework, workload, threads, folder):
     """The workload's function in one of the frameworks that `peers` names, or in Basalt."""
     makers = {
-        "Basalt": basalt,
-        "Basalt, named sizes": functools.partial(basalt, named=True),
+        "Basalt": functools.partial(basalt, folder=folder),
+        "Basalt, named sizes": functools.partial(basalt, named=True, folder=folder),
         "PyTorch": pytorch,
         "torch.compile": functools.partial(pytorch, backend="inductor"),
         "torch.compile with Basalt": functools.partial(pytorch, backend="basalt"),
@@ -168,4 +194,4 @@ def prepare(framework, workload, threads, folder):
 def peers(workload):
     if workload.loss:
         return ["PyTorch", "torch.compile", "JAX"]
-    return ["ONNX Runtime", "OpenVINO", *(["PyTorch", "JAX"] if workload.model else [])]
+    return ["ONNX Runtime", "OpenVINO", *(["PyTorch", "JAX"] if workload.model and not workload.int8 else [])]

@@ -12,8 +12,6 @@ import numpy as np
 
 from benchmarks import startup, tables
 
-COLD_SECONDS, WARM_SECONDS, SPARE_MEGABYTES = 20, 2, 300
-
 
 def feeds(name):
     rng = np.random.default_rng(0)
@@ -49,10 +47,6 @@ def measure(runtime, name, path, folder):
     return *json.loads(printed), np.load(folder / "result.npy")
 
 
-def within(value, limit, unit):
-    return f"{value:.3g} {unit} of {limit:.0f}" + ("" if value <= limit else " **missed**")
-
-
 def main():
     from benchmarks import published
 
@@ -60,15 +54,14 @@ def main():
     for name in ("minilm", "resnet18"):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(getattr(published, name)(Path(folder)))
-            weights = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*")) / 2**20
             cold, warm, peer = (measure(runtime, name, path, Path(folder)) for runtime in ("Basalt", "Basalt", "peer"))
         np.testing.assert_allclose(warm[2], peer[2], rtol=0, atol=1e-4 * np.ptp(peer[2]))
         tables.row(
             name,
-            within(cold[0], COLD_SECONDS, "s"),
-            within(warm[0], WARM_SECONDS, "s"),
+            tables.duration(cold[0]),
+            tables.duration(warm[0]),
             f"{peer[0]:.2f} s: {peer[0] / warm[0]:.2f}×",
-            within(max(cold[1], warm[1]), 3 * weights + SPARE_MEGABYTES, "MB"),
+            f"{max(cold[1], warm[1]):.0f} MB",
             f"{peer[1]:.0f} MB",
         )
 

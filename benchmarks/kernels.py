@@ -1,6 +1,5 @@
-"""Basalt against the machine and itself: the FMA peak, zeros, subnormals, and the growth of compile time."""
+"""Basalt against the machine and itself: the FMA peak, subnormals, and the growth of compile time."""
 
-import functools
 import itertools
 import os
 import statistics
@@ -13,7 +12,7 @@ import numpy as np
 import basalt_compile as bc
 from basalt_compile import nn, optim
 from basalt_compile.observe.peak import fma_peak
-from benchmarks import frameworks, tables, timing
+from benchmarks import frameworks, tables
 from benchmarks.workloads import WORKLOADS
 
 
@@ -30,17 +29,6 @@ def share_of_peak(threads, side=1024, turns=20):
         peak = max(peak, fma_peak(threads))
     best, median = (2 * side**3 / seconds / peak for seconds in (min(times), statistics.median(times)))
     return f"{best:.0%} of {peak / 1e9:.0f} GFLOP/s at best, {median:.0%} in the median call"
-
-
-def with_zeros(shares=(0, 0.25, 0.5, 0.75), rows=256, side=768):
-    """The same product of an `abs` is the measure, since no kernel expects zeros in that."""
-    rng, x = np.random.default_rng(0), bc.input("x", (rows, side))
-    weight, draws = bc.parameter(rng.standard_normal((side, side))), rng.random((4, rows, side), np.float32)
-    sparse, dense = (bc.compile([x], function(x) @ weight, threads=1) for function in (bc.relu, bc.abs))
-    batches = {share: [(np.where(each < share, 0, each),) for each in draws] for share in shares}
-    turns = {share: functools.partial(timing.take_turn, sparse, batches[share]) for share in shares}
-    times = timing.in_turns({**turns, "dense": functools.partial(timing.take_turn, dense, batches[0])})
-    return ", ".join(f"{1 + timing.excess(times[share], times['dense']):.2f} with {share:.0%}" for share in shares)
 
 
 def late_in_training(steps=6000):
@@ -64,7 +52,6 @@ def main():
     tables.header("measure", "result")
     for threads in (1, 2):
         tables.row(f"1024³ product, {threads} thread{'s' * (threads > 1)}, of the FMA peak", share_of_peak(threads))
-    tables.row("a 256×768×768 product after a relu, 1 thread, of the dense time", f"{with_zeros()} zeros")
     tables.row("train-mlp on one batch for 6,000 steps, 1 thread", late_in_training())
     with tempfile.TemporaryDirectory() as os.environ["BASALT_CACHE_DIR"]:
         few, many = map(compile_seconds, (8, 80))

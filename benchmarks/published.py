@@ -46,11 +46,32 @@ class Logits(nn.Module):
         return self.language_model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
 
 
+class HiddenState(nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, x):
+        return self.encoder(x).last_hidden_state
+
+
 def export(net, inputs, free, path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(net.eval(), inputs, path, dynamo=True, dynamic_shapes=(free,) * len(inputs), verbose=False)
     return path
+
+
+def dinov2():
+    from transformers import AutoModel
+
+    return HiddenState(AutoModel.from_pretrained("facebook/dinov2-small"))
+
+
+def whisper():
+    from transformers import AutoModel
+
+    return HiddenState(AutoModel.from_pretrained("openai/whisper-tiny").encoder)
 
 
 def minilm(folder):

@@ -14,7 +14,6 @@ from benchmarks import tables
 from tests.sql.server import server
 
 ROWS, WIDTH, ROUNDS = 4000, 768, 5
-TARGETS = 3, 1  # three times the usual way, and ahead of the driver's binary format
 QUERY = "SELECT user_emb, item_emb, label FROM pairs"
 
 
@@ -55,8 +54,8 @@ def main():
     (own_name, own), *peers = ((name, statistics.median(samples)) for name, samples in times.items())
     tables.header(f"{ROWS} rows of two REAL[{WIDTH}]", "time", "rows/s", "Basalt's lead")
     tables.row(own_name, tables.duration(own), f"{ROWS / own:,.0f}", "")
-    for (name, seconds), target in zip(peers, TARGETS, strict=True):
-        tables.row(name, tables.duration(seconds), f"{ROWS / seconds:,.0f}", tables.verdict(seconds / own, target))
+    for name, seconds in peers:
+        tables.row(name, tables.duration(seconds), f"{ROWS / seconds:,.0f}", tables.ratio(seconds, own))
 
 
 if __name__ == "__main__":

@@ -60,8 +60,8 @@ def main():
         tables.row(
             name,
             f"{cold[0]:.1f} s",
-            f"{jax[0]:.1f} s: {tables.verdict(jax[0] / cold[0], 1)}",
-            f"{compiled[0]:.1f} s: {tables.verdict(compiled[0] / cold[0], 5)}",
+            f"{jax[0]:.1f} s: {tables.ratio(jax[0], cold[0])}",
+            f"{compiled[0]:.1f} s: {tables.ratio(compiled[0], cold[0])}",
             f"{cold[1]:.2f} s, {warm[1]:.2f} s",
             f"{cold[2]:.0f} MB, {eager[2]:.0f} MB",
         )

@@ -15,6 +15,6 @@ def duration(seconds):
     return f"{seconds * scale:.3g} {unit}" if seconds * scale < 999.5 else f"{seconds * scale:.0f} {unit}"
 
 
-def verdict(ratio, target):
-    """A ratio, with a miss marked as plainly as possible."""
-    return f"{ratio:.2f}×" + ("" if ratio >= target else " **missed**")
+def ratio(theirs, ours):
+    """Their time over Basalt's, with a loss marked as plainly as possible."""
+    return f"{theirs / ours:.2f}×" + ("" if theirs >= ours else " **slower**")

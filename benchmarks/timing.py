@@ -104,13 +104,21 @@ class Contest(contextlib.ExitStack):
         os.kill(process.pid, signal.SIGSTOP)
         return reply
 
-    def run(self, workload, names):
-        """Each framework's seconds for a call, turn by turn. All must give the first one's answers."""
+    def answers(self, workload, names):
+        """Have each framework take up a workload, and give its answers."""
         if not workload.loss:
             frameworks.onnx_file(workload, self.folder)  # here, so that PyTorch stays out of the other processes
-        answers = {name: self._ask(name, workload) for name in names}
+        return {name: self._ask(name, workload) for name in names}
+
+    def turns(self, names):
+        """Each framework's seconds for a call of its workload, turn by turn."""
+        return in_turns({name: functools.partial(self._ask, name, None) for name in names})
+
+    def run(self, workload, names):
+        """The turns of frameworks that must all give the first one's answers."""
+        answers = self.answers(workload, names)
         expected = answers[names[0]]
         for name, answer in answers.items():
             error = np.abs(answer - expected).max() / np.abs(expected).max()
             assert error < ANSWER_TOLERANCE, f"{workload.name}: {name} differs from {names[0]} by {error:.1e}"
-        return in_turns({name: functools.partial(self._ask, name, None) for name in names})
+        return self.turns(names)

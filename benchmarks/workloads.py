@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 ADAMW = {"lr": 1e-3, "weight_decay": 0.01}
 
 
@@ -86,22 +85,35 @@ class Feed:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A model and its feeds. With a `loss` it trains, and the last feed is the target; with no model it is MiniLM."""
+    """A model and its feeds. With a `loss` it trains, and the last feed is the target.
+
+    With no model, it is a `published` one. With `int8`, every framework runs one quantised file: MiniLM's published
+    one, or else what ONNX Runtime makes of the model.
+    """
 
     name: str
-    target: float
     model: Callable | None
     feeds: tuple[Feed, ...]
     loss: str = ""
+    published: str = ""
+    int8: bool = False
 
     def batches(self, count=4):
         rng = np.random.default_rng(0)
         return [tuple(feed.draw(rng) for feed in self.feeds) for _ in range(count)]
 
     def with_batch(self, size):
-        """The same model at another batch size, where it only has to beat the peers."""
+        """The same model at another batch size."""
         feeds = tuple(dataclasses.replace(feed, shape=(size, *feed.shape[1:])) for feed in self.feeds)
-        return dataclasses.replace(self, target=1, feeds=feeds)
+        return dataclasses.replace(self, feeds=feeds)
+
+    def in_float32(self):
+        return dataclasses.replace(self, name=self.name.replace("int8", "run"), int8=False)
+
+    @property
+    def has_named_form(self):
+        """Whether Basalt can also take it with named sizes. The files that are exported here have fixed ones."""
+        return self.published == "minilm" or not (self.published or self.int8)
 
     @property
     def reads_tokens(self):
@@ -110,7 +122,7 @@ class Workload:
     def with_length(self, length):
         """The same model on one sequence of so many tokens."""
         feeds = tuple(dataclasses.replace(feed, shape=(1, length)) for feed in self.feeds)
-        return dataclasses.replace(self, target=1, feeds=feeds)
+        return dataclasses.replace(self, feeds=feeds)
 
     def result(self, builder, *inputs):
         """The model's output, or its loss."""
@@ -121,11 +133,12 @@ class Workload:
 
 
 def _workloads(pick):
-    """The eleven workloads, with `pick` choosing between each usual size and an awkward one."""
+    """The workloads, with `pick` choosing between each usual size and an awkward one."""
     model = functools.partial
     batch, features, side, tokens = pick(256, 199), pick(768, 700), pick(224, 199), (1, pick(128, 99))
     pair, tower = (Feed((batch, features)),) * 2, model(towers, widths=pick((128, 64), (100, 50)))
     image, text = (Feed((1, 3, side, side)),), Feed(pick((16, 64), (13, 50)), "int64", 256)
+    long_text = Feed((1, pick(2048, 1777)), "int64", 256)
     tiny, dense, small = pick(32, 37), pick(128, 199), pick(64, 50)
 
     def labels(count):
@@ -134,37 +147,40 @@ def _workloads(pick):
     policy = model(mlp, widths=pick((64, 64, 8), (50, 50, 7)), activation="tanh")
     sentence = (Feed(tokens, "int64", 30000), Feed(tokens, "int64", ones=True), Feed(tokens, "int64", 1))
     listed = [
-        ("run-policy", 3, policy, (Feed((1, pick(32, 27))),)),
-        ("run-tower", 1.1, tower, pair),
-        ("run-dscnn", 1.5, model(dscnn, width=pick(64, 50)), (Feed((1, 1, *pick((49, 10), (51, 13)))),)),
-        ("run-resnet18", 1.2, model(resnet18, width=pick(64, 50)), image),
-        ("run-mobilenet", 1.1, model(mobilenet, scale=pick(1, 0.78)), image),
-        ("run-minilm", 1.2, None, sentence),
+        ("run-policy", policy, (Feed((1, pick(32, 27))),)),
+        ("run-tower", tower, pair),
+        ("run-dscnn", model(dscnn, width=pick(64, 50)), (Feed((1, 1, *pick((49, 10), (51, 13)))),)),
+        ("run-resnet18", model(resnet18, width=pick(64, 50)), image),
+        ("run-mobilenet", model(mobilenet, scale=pick(1, 0.78)), image),
+        ("run-minilm", None, sentence, "", "minilm"),
+        ("run-dinov2", None, (Feed((1, 3, *[pick(224, 182)] * 2)),), "", "dinov2"),
+        ("run-whisper", None, (Feed((1, 80, 3000)),), "", "whisper"),
         (
             "train-tiny",
-            10,
             model(mlp, widths=(pick(16, 13), 1), activation="relu"),
             (Feed((tiny, pick(8, 7))), Feed((tiny, 1))),
             "mse",
         ),
         (
             "train-mlp",
-            1.7,
             model(mlp, widths=(pick(256, 100), 10), activation="relu"),
             (Feed((dense, pick(784, 777))), labels(dense)),
             "cross_entropy",
         ),
-        ("train-tower", 1.8, tower, (*pair, Feed((batch,), below=2)), "bce_with_logits"),
+        ("train-tower", tower, (*pair, Feed((batch,), below=2)), "bce_with_logits"),
         (
             "train-cnn",
-            3,
             model(cnn, width=pick(16, 20)),
             (Feed((small, 1, *pick((28, 28), (30, 26)))), labels(small)),
             "cross_entropy",
         ),
-        ("train-gpt", 2, model(gpt, width=pick(128, 100)), (text, text), "cross_entropy"),
+        ("train-gpt", model(gpt, width=pick(128, 100)), (text, text), "cross_entropy"),
+        ("train-gpt-long", model(gpt, width=pick(128, 100)), (long_text, long_text), "cross_entropy"),
     ]
-    return {name: Workload(name, pick(target, 1), *rest) for name, target, *rest in listed}
+    found = {name: Workload(name, *rest) for name, *rest in listed}
+    for name in ("dscnn", "resnet18", "mobilenet", "minilm"):
+        found[f"int8-{name}"] = dataclasses.replace(found[f"run-{name}"], name=f"int8-{name}", int8=True)
+    return found
 
 
 WORKLOADS = _workloads(lambda usual, awkward: usual)

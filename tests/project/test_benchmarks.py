@@ -6,7 +6,7 @@ from benchmarks.workloads import AWKWARD
 from tests.support import needs_module
 
 
-@pytest.mark.parametrize("name", [name for name, workload in AWKWARD.items() if workload.model])
+@pytest.mark.parametrize("name", [name for name, workload in AWKWARD.items() if workload.model and not workload.int8])
 def test_each_workload_gives_pytorchs_answers(name):
     needs_module("torch")
     workload = AWKWARD[name]
