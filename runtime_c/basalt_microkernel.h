@@ -2,19 +2,21 @@
  *
  *     void tile(S *sums, const L *const *rows, const T *right, const struct k_block *block);
  *
- * For each r < R and c < C, it adds up rows[r][i] * right[j + c] over the steps of the K-block, starting from zero, and
+ * A step covers D elements of the depth; for floats D is 1. For each r < R and c < C, the microkernel adds up
+ * rows[r][i + d] * right[j + c * D + d] over d < D and over the steps of the K-block, starting from zero. It
  * stores the total in sums[r * sums_row + c], or adds it to what is there. It does nothing else:
  *
  * - It has no edge cases. It may read all R pointers and C columns, and writes all R by C sums. The caller repeats a
  *   row where the tile overhangs, and pads the columns to whole registers.
  * - It needs no alignment beyond that of the elements, and `sums` overlaps nothing that it reads.
  * - Each term is added, even a zero, so 0 * inf is NaN. With no steps, the total is zero.
+ * - Integer sums are exact, modulo 2^32.
  * - Its order of addition depends on the K-block alone, never on addresses or data.
  * - A microkernel that is specialised to strides may ignore those in the K-block, and every row pointer but the first. */
 #ifndef BASALT_MICROKERNEL_H
 #define BASALT_MICROKERNEL_H
 
-#include "basalt_simd.h"
+#include "basalt_dot.h"
 
 /* The steps are `runs` runs of `length`. At step s of run n, in elements,
  * i = left_start + n * left_run + s * left_step and j = n * right_run + s * right_step. */

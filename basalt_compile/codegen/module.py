@@ -25,7 +25,7 @@ from basalt_compile.schedule.loops import Transfer
 from basalt_compile.schedule.memory import Temporary
 from basalt_compile.targets import Target
 
-ELEMENTWISE_HEADERS = ("basalt_scalar.h", "basalt_math.h", "basalt_gelu.h")
+ELEMENTWISE_HEADERS = ("basalt_scalar.h", "basalt_math.h", "basalt_gelu.h", "basalt_narrow.h")
 SHARED_PHASE_WORK = 1 << 17  # a phase with less stays on the calling thread
 SHARED_CALL_WORK = 1 << 20  # and so does every phase of a call with less
 # The compiler's effort is counted in bytes of tiles and routines, which have few loops to optimise.

@@ -15,16 +15,22 @@ from basalt_compile.kernels import spelling
 from basalt_compile.kernels.site import SCALAR_WORK, Site
 from basalt_compile.ops import leaves
 from basalt_compile.ops.elementwise import Elementwise
+from basalt_compile.ops.lowered import NARROW
 from basalt_compile.passes.access import Access, is_literal
 from basalt_compile.schedule.groups import Group, Member
 
 # The prefix of the functions that move each kind of vector; see runtime_c/basalt_simd.h.
-_VECTORS = {dtypes.FLOAT32: "vec", dtypes.INT32: "ivec", dtypes.UINT32: "ivec", dtypes.BOOL: "mask"}
+_VECTORS = {"float32": "vec", "int32": "ivec", "uint32": "ivec", "bool": "mask", "float16": "half", "bfloat16": "half"}
+_NARROW = ("int8", "uint8", "int16")  # see runtime_c/basalt_narrow.h
+_VECTORS |= {name: name for name in _NARROW}
 _VECTOR_CASTS = {
     ("bool", "float32"): "vec_select({0}, vec_splat(1), vec_splat(0))",
     ("bool", "int32"): "ivec_and({0}, ivec_splat(1))",
     ("float32", "bool"): "vec_not_equal({0}, vec_splat(0))",
-    ("int32", "float32"): "vec_from_int({0})",
+    ("float16", "float32"): "vec_from_half({0})",
+    ("bfloat16", "float32"): "vec_from_bits(ivec_shift_left({0}, 16))",
+    **{(name, "float32"): "vec_from_int({0})" for name in ("int32", *_NARROW)},
+    **{(name, "int32"): "{0}" for name in _NARROW},
 }
 
 Place = Callable[[Layout], tuple[str, Size]]  # a walk's index at this step, and its stride from one lane to the next
@@ -47,7 +53,7 @@ class Value:
         """The value as a vector."""
         if self.varies:
             return self.text
-        if self.dtype not in _VECTORS:
+        if self.dtype.name not in _VECTORS:
             raise NoVectorFormError
         if self.dtype == dtypes.FLOAT32:
             return f"vec_splat({self.text})"
@@ -122,7 +128,7 @@ class Block:
 
     def define(self, expression: str, dtype: DType, varies: bool) -> Value:
         """A new variable."""
-        if varies and dtype not in _VECTORS:
+        if varies and dtype.name not in _VECTORS:
             raise NoVectorFormError
         if (expression, dtype) in self.defined:
             return self.defined[expression, dtype]
@@ -139,7 +145,9 @@ class Block:
         if dtype == dtypes.FLOAT32 and step == 1:
             whole = self.live == "LANES"
             return self.define(f"vec_load({address})" if whole else f"vec_load_first({address}, live)", dtype, True)
-        return self.define(f"{_VECTORS.get(dtype)}_gather({address}, {self.site.size(step)}, {self.live})", dtype, True)
+        return self.define(
+            f"{_VECTORS.get(dtype.name)}_gather({address}, {self.site.size(step)}, {self.live})", dtype, True
+        )
 
     def read(self, access: Access) -> Value:
         """An operand's value at this step."""
@@ -163,6 +171,8 @@ class Block:
         index, step = self.place(access.layout)
         if step == 0:
             return self.define(spelling.conversion(f"({index})", dtypes.INT64, dtype), dtype, False)
+        if dtype.itemsize < 4:
+            raise NoVectorFormError
         ramp = f"ivec_ramp({index}, {self.site.size(step)})"
         return self.define(f"vec_from_int({ramp})" if dtype == dtypes.FLOAT32 else ramp, dtype, True)
 
@@ -185,7 +195,7 @@ class Block:
         if isinstance(op, Elementwise):
             form = next((form for names, form in op.vector.items() if dtype.name in names.split()), None)
         else:
-            form = _VECTOR_CASTS.get((dtype.name, node.dtype.name))
+            form = "{0}" if op is NARROW else _VECTOR_CASTS.get((dtype.name, node.dtype.name))
         if form is None:
             raise NoVectorFormError
         return self.define(form.format(*(operand.vector for operand in operands)), node.dtype, True)
@@ -203,7 +213,7 @@ class Block:
             return
         address, vector = _element_at(pointer, index), value.vector
         if value.dtype != dtypes.FLOAT32 or step != 1:
-            call = f"{_VECTORS[value.dtype]}_scatter({address}, {self.site.size(step)}, {self.live}, {vector})"
+            call = f"{_VECTORS[value.dtype.name]}_scatter({address}, {self.site.size(step)}, {self.live}, {vector})"
         else:
             call = (
                 f"vec_store({address}, {vector})"

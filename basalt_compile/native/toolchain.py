@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from basalt_compile.errors import CompileError
-from basalt_compile.targets import TARGETS, Target
+from basalt_compile.targets import ALL_TARGETS, Target
 
 FLAGS = ("-std=c11", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", "-pipe")
 # The parts of fast maths that no macro gives away.
@@ -47,7 +47,7 @@ class Toolchain:
     @property
     def native_target(self) -> Target:
         """The best target that this CPU runs."""
-        return next(filter(self.runs, TARGETS.values()))
+        return next(filter(self.runs, ALL_TARGETS.values()))
 
     def runs(self, target: Target) -> bool:
         """Whether this CPU has a target's instructions."""

@@ -30,7 +30,8 @@ def _from_groups(x: Node) -> Node:
     return views.reshape(views.moveaxis(x, 0, -2), (*x.shape[1:-1], x.shape[0] * x.shape[-1]))
 
 
-def _is_depthwise(w: Node) -> bool:
+def is_depthwise(w: Node) -> bool:
+    """Whether each of a filter's groups has one input and one output."""
     return w.shape[0] != 1 and w.shape[-2:] == (1, 1)
 
 
@@ -41,7 +42,7 @@ def _depthwise_taps(w: Node) -> Node:
 
 def _convolve(x: Node, w: Node, window: Window, padding: Padding) -> Node:
     patches = sliding.windows(sliding.pad_sides(x, padding), window)
-    if _is_depthwise(w):
+    if is_depthwise(w):
         return reductions.reduce(reductions.SUM, patches * _depthwise_taps(w), window.tap_axes)
     return _from_groups(contract(_by_group(patches, w.shape[0]), w, 1, window.rank + 1))
 
@@ -52,7 +53,7 @@ def _transposed(g: Node, w: Node, window: Window, padding: Padding, sides: Shape
         flipped = views.swapaxes(views.flip(w, range(1, 1 + window.rank)), -1, -2)
         full = tuple((span - 1 - a, span - 1 - b) for span, (a, b) in zip(window.spans, padding, strict=True))
         return CONVOLUTION.make(g, flipped, window=window, padding=full)
-    if _is_depthwise(w):
+    if is_depthwise(w):
         patches = views.expand_dims(g, window.tap_axes) * _depthwise_taps(w)
     else:
         patches = _from_groups(contract(_by_group(g, w.shape[0]), views.moveaxis(w, -1, 1), 1, 1))
@@ -62,7 +63,7 @@ def _transposed(g: Node, w: Node, window: Window, padding: Padding, sides: Shape
 def _gradient(g: Node, y: Node, x: Node, w: Node) -> tuple[Node, Node]:
     window, padding = y.attrs["window"], y.attrs["padding"]
     patches, leading = sliding.windows(sliding.pad_sides(x, padding), window), window.rank + 1
-    if _is_depthwise(w):
+    if is_depthwise(w):
         sums = reductions.reduce(reductions.SUM, patches * views.expand_dims(g, window.tap_axes), range(leading))
         of_filter = views.reshape(views.moveaxis(sums, -1, 0), w.shape)
     else:

@@ -13,6 +13,7 @@ from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
+from basalt_compile.ops.elementwise import elementwise
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,7 +54,36 @@ PACK = Standalone("pack", Family.STANDALONE, _packed, dense=0)
 PRODUCT = Op(
     "tiled_matmul",
     Family.CONTRACTION,
-    infer=lambda a, b, batch, depth, columns, method: (a.shape[: a.rank - depth] + columns, a.dtype),
+    infer=lambda a, *_, batch, depth, columns, method, dtype: (a.shape[: a.rank - depth] + columns, dtype),
+)
+# A contraction of narrow integers into int32. The last axis of its depth is a multiple of its microkernel's.
+WIDENING = Op(
+    "integer_matmul",
+    Family.CONTRACTION,
+    infer=lambda a, b, batch, depth: (a.shape[: a.rank - depth] + b.shape[batch + depth :], dtypes.INT32),
+)
+# Floats times the codes of one matrix, in a `format` of targets/microkernels.py. Then come any scales, as [groups of
+# the depth, columns], and zero points in the same shape, unless `zero` is the one for all.
+EXPANDING = Op(
+    "narrow_matmul",
+    Family.CONTRACTION,
+    infer=lambda a, b, *_, batch, depth, format, zero: (a.shape[: a.rank - depth] + b.shape[batch + depth :], a.dtype),
+)
+# A cast of int32 to a dtype that is known to hold it.
+NARROW = Op(
+    "narrow",
+    Family.ELEMENTWISE,
+    infer=lambda x, dtype: (x.shape, dtype),
+    reference=lambda x, dtype: x.astype(dtype),
+)
+round_between = elementwise(
+    "round_between",
+    lambda x, low, high: np.rint(np.fmin(np.fmax(x, low), high)),
+    c="round_between({0}, {1}, {2})",
+    vector="vec_round_between({0}, {1}, {2})",
+    result=dtypes.INT32,
+    only=dtypes.FLOAT32,
+    cost=2,
 )
 # What a program computes from frozen values ahead of its calls.
 PREPARED = Op("prepared", Family.LEAF, infer=lambda name, shape, dtype: (shape, dtype), unique=True)
@@ -85,13 +115,14 @@ WINOGRAD = {2: _toom_cook(0, 1, -1), 4: _toom_cook(0, 0.75, -0.75, 1.5, -1.5)}
 def _transformed(node: Node) -> list[tuple[Shape, DType]]:
     (x,), side = node.inputs, node.attrs["side"]
     tiles = (x.shape[0], *((length - 2) // side for length in x.shape[1:3]))
-    return [(((side + 2) ** 2, *tiles, x.shape[3]), x.dtype), (tiles, dtypes.BOOL)]
+    return [(((side + 2) ** 2, *tiles, x.shape[3]), x.dtype)] + [(tiles, dtypes.BOOL)] * (x.dtype.kind == "f")
 
 
 # From [batch, height, width, channels] to [places, batch, tiles down, tiles across, channels], and whether each tile is
 # fit for the method; see runtime_c/basalt_winograd.h. The convolution's result has the sides `lengths`.
+# Integers are exact, and have no such flags.
 TO_WINOGRAD = with_results("to_winograd", _transformed, dense=None)
-# And back. It also takes those flags, and for the tiles that are not fit, the image and the filter.
+# And back. It also takes any flags, and for the tiles that are not fit, the image and the filter.
 FROM_WINOGRAD = Standalone(
     "from_winograd",
     Family.STANDALONE,

@@ -12,6 +12,7 @@ from basalt_compile.passes import (
     copies,
     effects,
     freezing,
+    integers,
     layouts,
     loops,
     products,
@@ -25,6 +26,7 @@ Pass = Callable[[Computation, Options], Computation]
 
 PIPELINE: tuple[Pass, ...] = (
     effects.collect_effects,
+    integers.use_integers,
     winograd.use_winograd,
     attention.stream_attention,
     effects.expand_composites,
@@ -42,6 +44,7 @@ PIPELINE: tuple[Pass, ...] = (
 )
 # What may be skipped without changing a result, beyond rounding. The last four are not rewrites of the graph.
 OPTIONAL = (
+    "use_integers",
     "use_winograd",
     "stream_attention",
     "narrow_products",

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import leaves
+from basalt_compile.ops.elementwise import CAST
 from basalt_compile.ops.lowered import PREPARED, results_of
 from basalt_compile.passes.computation import Computation, Options
 
 MAX_GROWTH = 16  # a kept result has at most this many times the elements of its sources; packing pads that much
+WIDENED = 1 << 14  # elements: larger weights of 8 or 16 bits stay narrow, and each call widens what it needs
 
 
 class _Sources(dict[Node, int | None]):
@@ -32,6 +34,8 @@ class _Sources(dict[Node, int | None]):
         if node.op.family is Family.LEAF:
             # A single number, such as a learning rate, may change at every step, and is cheap to work with anyway.
             return node.count if node.count > 1 else 0 if node.op is leaves.CONSTANT else None
+        if node.op is CAST and node.dtype.kind == "f" and node.inputs[0].dtype.itemsize <= 2 and node.count > WIDENED:
+            return None
         counts = [count for operand in node.inputs if (count := self[operand]) is not None]
         if len(counts) < len(node.inputs):
             return None

@@ -10,16 +10,23 @@ from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
-from basalt_compile.ops import views
+from basalt_compile.ops import assembly, views
 from basalt_compile.ops.contraction import CONTRACT
-from basalt_compile.ops.lowered import PACK, PRODUCT
+from basalt_compile.ops.lowered import EXPANDING, PACK, PRODUCT, WIDENING
 from basalt_compile.ops.reductions import SUM
 from basalt_compile.passes.access import Accesses
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 from basalt_compile.passes.reductions import ENOUGH_TASKS, with_leading_part
 from basalt_compile.targets import Target
-from basalt_compile.targets.microkernels import Formats, Microkernel, microkernels_for
+from basalt_compile.targets.microkernels import (
+    FLOAT32,
+    WEIGHT_FORMATS,
+    Formats,
+    Microkernel,
+    WeightFormat,
+    microkernels_for,
+)
 
 LONG_DEPTH = 2048
 SMALL_OPERAND_BYTES = 1 << 15  # it stays in L1
@@ -29,6 +36,8 @@ HALVED_WEIGHT_BYTES = 1 << 18  # a smaller one moves between cores in less time 
 SHALLOW = 64  # steps: so few rows of the right operand stay in cache, however far apart they are
 CACHE_LINE = 64
 
+Panels = Literal["packed", "in place", "copied"]
+
 
 @dataclass(frozen=True)
 class Method:
@@ -36,9 +45,12 @@ class Method:
 
     microkernel: Microkernel
     # The right operand's panels are packed beforehand, read where they lie, or copied by each task that has many rows.
-    panels: Literal["packed", "in place", "copied"]
+    panels: Panels
     prefetches: bool  # each panel, while the one before it is used
     by_rows: bool  # for a left operand of which each step is a row, as the batch is in a weight's gradient
+    # If the panels are narrow, each task expands them: their format, and their zero point if they have only one.
+    weights: WeightFormat | None = None
+    zero: int | None = 0
 
 
 def axes_of(node: Node) -> tuple[Shape, Shape, Shape, Shape]:
@@ -57,7 +69,7 @@ def choose_microkernel(target: Target, formats: Formats, columns: Size) -> Micro
 
 
 def _microkernel(target: Target, node: Node) -> Microkernel:
-    formats = Formats(*(x.dtype.name for x in (*node.inputs, node)))
+    formats = FLOAT32 if node.op is EXPANDING else Formats(*(x.dtype.name for x in (*node.inputs, node)))
     return choose_microkernel(target, formats, sizes.product(axes_of(node)[3]))
 
 
@@ -137,7 +149,7 @@ def halve_products(computation: Computation, options: Options) -> Computation:
 
 def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: bool) -> Method:
     """`right` has the columns as one axis."""
-    microkernel, itemsize, quick = _microkernel(target, node), node.dtype.itemsize, target.minimises == "time"
+    microkernel, itemsize, quick = _microkernel(target, node), node.inputs[1].dtype.itemsize, target.minimises == "time"
     _, rows, depth, columns = map(sizes.product, axes_of(node))
     steps = left.select(range(len(left.shape) - node.attrs["depth"], len(left.shape))).coalesced()
     transposed = len(steps.shape) == 1 and sizes.estimate(steps.strides[0]) * itemsize >= CACHE_LINE
@@ -146,8 +158,12 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
     small = sizes.estimate(depth * columns) * itemsize <= SMALL_OPERAND_BYTES
     may_copy = quick and one_run and len(steps.shape) == 1 and node.dtype == dtypes.FLOAT32
 
-    panels: Literal["packed", "in place", "copied"]
-    if loadable and (small or sizes.estimate(columns) <= microkernel.columns):
+    panels: Panels
+    if node.op is EXPANDING:
+        return Method(microkernel, "packed", False, False, WEIGHT_FORMATS[node.attrs["format"]], node.attrs["zero"])
+    if microkernel.depth > 1:
+        panels, transposed = "packed", False
+    elif loadable and (small or sizes.estimate(columns) <= microkernel.columns):
         panels = "in place"
     elif frozen or not loadable:
         panels = "packed"
@@ -166,18 +182,38 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
     return Method(microkernel, panels, prefetches and not transposed, by_rows=transposed)
 
 
+def _packed(flat: Node, method: Method, batch: int, depth: int) -> Node:
+    """In a panel, the elements of one step of a column lie together, and two codes of 4 bits share a byte."""
+    width, together = method.microkernel.columns, method.microkernel.depth
+    *leading, length, columns = flat.shape
+    if together > 1:
+        steps = (*leading, length // together)
+        flat = views.swapaxes(views.reshape(flat, (*steps, together, columns)), -1, -2)
+        flat, width = views.reshape(flat, (*steps, columns * together)), width * together
+    if method.weights and method.weights.bits == 4:
+        even, axis = assembly.pad_axis(flat, flat.rank - 1, 0, columns % 2), flat.rank - 1
+        low, high = (views.slice_axis(even, axis, start, even.shape[-1] // 2, 2) for start in (0, 1))
+        flat, width = low + high * 16, width // 2
+    return PACK.make(flat, width=width, batch=batch, depth=depth)
+
+
 def choose_methods(computation: Computation, options: Options) -> Computation:
-    """Give each product its method, and pack its right operand if that says so."""
+    """Give each product its method, and lay out its operands as that needs."""
     accesses, frozen = Accesses(), frozen_nodes(computation, options)
 
     def rule(node: Node) -> Node:
-        if node.op is not CONTRACT:
+        if node.op not in (CONTRACT, WIDENING, EXPANDING):
             return node
-        (a, b), (batch, _, depth, columns) = node.inputs, axes_of(node)
-        flat = views.reshape(b, (*batch, *depth, sizes.product(columns)))
+        (a, b, *tables), (batch, _, depth, columns) = node.inputs, axes_of(node)
+        flat, parts = (
+            views.reshape(b, (*batch, *depth, sizes.product(columns))),
+            {"batch": len(batch), "depth": len(depth)},
+        )
         method = _method(options.target, node, accesses[a].layout, accesses[flat].layout, frozen(b))
-        if method.panels == "packed":
-            flat = PACK.make(flat, width=method.microkernel.columns, **node.attrs)
-        return PRODUCT.make(a, flat, columns=columns, method=method, **node.attrs)
+        if method.microkernel.depth > 1 and accesses[a].layout.strides[-1] != 1:
+            a = assembly.copy(a)
+        flat = _packed(flat, method, **parts) if method.panels == "packed" else flat
+        tables = [PACK.make(table, width=method.microkernel.columns, batch=0, depth=1) for table in tables]
+        return PRODUCT.make(a, flat, *tables, columns=columns, method=method, dtype=node.dtype, **parts)
 
     return computation.rewritten(rule)

@@ -42,6 +42,8 @@ def _identity(node: Node) -> Node | None:
         return operands[0]
     if op is arithmetic.multiply and literal_value(operands[0]) == 1:
         return operands[1]
+    if op in (arithmetic.add, arithmetic.subtract) and node.dtype.kind != "f" and literal_value(operands[1]) == 0:
+        return operands[0]
     if op is arithmetic.negative and operands[0].op is op:
         return operands[0].inputs[0]
     if op is where and (condition := literal_value(operands[0])) is not None:

@@ -6,24 +6,29 @@ the products are transformed back. The filters grow by the same factor, so with 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import leaves, views
 from basalt_compile.ops import windows as sliding
-from basalt_compile.ops.contraction import contract
+from basalt_compile.ops.contraction import CONTRACT, contract
 from basalt_compile.ops.convolution import CONVOLUTION
-from basalt_compile.ops.lowered import FROM_WINOGRAD, TO_WINOGRAD, WINOGRAD, results_of
+from basalt_compile.ops.elementwise import cast
+from basalt_compile.ops.lowered import FROM_WINOGRAD, NARROW, TO_WINOGRAD, WIDENING, WINOGRAD, results_of, round_between
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
+from basalt_compile.targets import Target
+from basalt_compile.targets.microkernels import Formats, microkernels_for
 
 # In multiply-adds that a core could do meanwhile.
 FETCH_COST = 14  # an element of a filter, from beyond the core's own caches
 TRANSFORM_COST = 30  # an element of a transformed tile, written and read back
 
 
-def _best_side(positions: list[int], inputs: int, outputs: int) -> int | None:
+def _best_side(positions: list[int], inputs: int, outputs: int, sides: Iterable[int]) -> int | None:
     """The side of the tile that saves most, if any saves a fifth. Products and fetches overlap."""
     batch, height, width = positions
 
@@ -31,37 +36,54 @@ def _best_side(positions: list[int], inputs: int, outputs: int) -> int | None:
         tiles, places = batch * -(-height // side) * -(-width // side), (side + 2) ** 2
         return places * (inputs * outputs * max(tiles, FETCH_COST) + tiles * (inputs + outputs) * TRANSFORM_COST)
 
-    best = min(WINOGRAD, key=cost)
+    best = min(sides, key=cost)
     return best if cost(best) < 0.8 * 9 * inputs * outputs * max(batch * height * width, FETCH_COST) else None
 
 
-def _convolve(node: Node, side: int) -> Node:
-    (x, w), lengths = node.inputs, node.shape[1:-1]
-    tiles = [sizes.ceil_divide(length, side) for length in lengths]
-    whole = zip(node.attrs["padding"], tiles, lengths, strict=True)
-    padded = sliding.pad_sides(x, tuple((a, b + count * side - length) for (a, b), count, length in whole))
-    spread = leaves.constant(np.kron(WINOGRAD[side].filter, WINOGRAD[side].filter), dtypes.FLOAT32)
-    filters = contract(spread, views.reshape(w, (9, *w.shape[-2:])), 0, 1)
-    transformed, fit = results_of(TO_WINOGRAD.make(padded, side=side, lengths=lengths))
-    y = FROM_WINOGRAD.make(contract(transformed, filters, 1, 1), fit, padded, views.squeeze(w, 0), side=side)
-    return sliding.crop_sides(
-        y, tuple((0, count * side - length) for count, length in zip(tiles, lengths, strict=True))
+def _side(node: Node, target: Target, sides: Iterable[int]) -> int | None:
+    """A target that is short of memory keeps its filters small instead."""
+    w, plain = node.inputs[1], sliding.Window((3, 3), (1, 1), (1, 1))
+    if node.attrs["window"] != plain or w.shape[0] != 1 or node.count == 0 or target.minimises != "time":
+        return None
+    # A named batch is taken as 1: that is where the larger filters could make it slower.
+    batch, inputs, outputs = node.shape[0] if isinstance(node.shape[0], int) else 1, *map(sizes.estimate, w.shape[-2:])
+    return _best_side([batch, *map(sizes.estimate, node.shape[1:-1])], inputs, outputs, sides)
+
+
+def _filters(w: Node, side: int, factor: int = 1) -> Node:
+    spread = leaves.constant(factor * np.kron(WINOGRAD[side].filter, WINOGRAD[side].filter), dtypes.FLOAT32)
+    return contract(spread, views.reshape(w, (9, *w.shape[-2:])), 0, 1)
+
+
+def _convolve(node: Node, x: Node, filters: Node, side: int) -> Node:
+    lengths = node.shape[1:-1]
+    extra = [sizes.ceil_divide(length, side) * side - length for length in lengths]
+    padded = sliding.pad_sides(
+        x, tuple((a, b + more) for (a, b), more in zip(node.attrs["padding"], extra, strict=True))
     )
+    transformed, *fit = results_of(TO_WINOGRAD.make(padded, side=side, lengths=lengths))
+    products = (CONTRACT if fit else WIDENING).make(transformed, filters, batch=1, depth=1)
+    direct = [*fit, padded, views.squeeze(node.inputs[1], 0)] if fit else []
+    return sliding.crop_sides(FROM_WINOGRAD.make(products, *direct, side=side), tuple((0, more) for more in extra))
+
+
+def fourfold_convolution(node: Node, x: Node, w: Node, target: Target) -> Node | None:
+    """Four times a convolution of integers of 9 bits, exactly, if that saves time. Tiles of 2×2 then fit in int16."""
+    usable = microkernels_for(target, Formats("int16", "int16", "int32"))
+    if not usable or w.shape[-2] % usable[0].depth != 0 or not _side(node, target, [2]):
+        return None
+    filters = round_between(_filters(cast(w, dtypes.FLOAT32), 2, 4), -(2**15), 2**15)
+    return _convolve(node, x, NARROW.make(filters, dtype=x.dtype), 2)
 
 
 def use_winograd(computation: Computation, options: Options) -> Computation:
-    """Use it wherever it saves time. A target that is short of memory keeps its filters small instead."""
+    """Use it wherever it saves time in float32."""
     frozen = frozen_nodes(computation, options)
 
     def rule(node: Node) -> Node:
-        if node.op is not CONVOLUTION or node.dtype != dtypes.FLOAT32 or node.count == 0:
+        if node.op is not CONVOLUTION or node.dtype != dtypes.FLOAT32 or not frozen(node.inputs[1]):
             return node
-        w, plain = node.inputs[1], sliding.Window((3, 3), (1, 1), (1, 1))
-        if node.attrs["window"] != plain or w.shape[0] != 1 or not frozen(w) or options.target.minimises != "time":
-            return node
-        # A named batch is taken as 1: that is where the larger filters could make it slower.
-        batch = node.shape[0] if isinstance(node.shape[0], int) else 1
-        side = _best_side([batch, *map(sizes.estimate, node.shape[1:-1])], *map(sizes.estimate, w.shape[-2:]))
-        return _convolve(node, side) if side else node
+        side = _side(node, options.target, WINOGRAD)
+        return _convolve(node, node.inputs[0], _filters(node.inputs[1], side), side) if side else node
 
     return computation.rewritten(rule)

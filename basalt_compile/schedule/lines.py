@@ -88,10 +88,10 @@ def reads(group: Group) -> Iterator[tuple[Node, Layout]]:
     """What a group loads, and how it walks that, with the axes in the order in which its work is cut."""
     for access in group.loads():
         walk = access.layout
-        if group.contraction and access is group.contraction.operands[1]:
+        if group.contraction and any(access is right for right in group.contraction.operands[1:]):
             # Every row reads all of its matrix.
             batch, rows, _, _ = axes_of(group.contraction.node)
-            at = len(batch)
+            at = len(batch) if access is group.contraction.operands[1] else 0
             shape = (*walk.shape[:at], sizes.product(rows), *walk.shape[at:])
             walk = Layout(shape, (*walk.strides[:at], 0, *walk.strides[at:]), walk.offset)
         yield access.source, walk

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from basalt_compile.errors import ParameterError
@@ -18,6 +18,10 @@ class Feature(NamedTuple):
 FEATURES = {
     "avx2": Feature("__AVX2__", "-mavx2"),
     "avx512f": Feature("__AVX512F__", "-mavx512f"),
+    "avx512bw": Feature("", "-mavx512bw"),  # only integer products are slower without it
+    "avx512vnni": Feature("__AVX512VNNI__", "-mavx512vnni"),
+    "avxvnni": Feature("__AVXVNNI__", "-mavxvnni"),
+    "dotprod": Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod"),
     "fma": Feature("__FMA__", "-mfma"),
     "neon": Feature("__ARM_NEON"),
     "aarch64": Feature("__aarch64__"),
@@ -40,7 +44,7 @@ class Target:
     @property
     def macros(self) -> tuple[str, ...]:
         """What a compiler defines when it has the features."""
-        return tuple(FEATURES[name].macro for name in self.features)
+        return tuple(filter(None, (FEATURES[name].macro for name in self.features)))
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -48,21 +52,33 @@ class Target:
         return tuple(filter(None, (FEATURES[name].flag for name in self.features)))
 
 
-# The best comes first: `native` is the first that the CPU runs.
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", ("avx512f", "fma"), lanes=16, registers=32, panel_bytes=262144, cache_bytes=655360),
+        Target(
+            "avx512", ("avx512f", "avx512bw", "fma"), lanes=16, registers=32, panel_bytes=262144, cache_bytes=655360
+        ),
         Target("avx2", ("avx2", "fma"), lanes=8, registers=16),
         Target("neon", ("neon", "aarch64"), lanes=4, registers=32),
         # This is also the target of microcontrollers, whose stacks are small.
         Target("portable", (), lanes=4, registers=16, cache_bytes=262144, stack_bytes=1536, minimises="memory"),
     )
 }
+# These differ from their families only in how they multiply bytes.
+DOT_TARGETS = {
+    name: replace(TARGETS[family], name=name, features=(*TARGETS[family].features, feature))
+    for name, family, feature in (
+        ("avx512vnni", "avx512", "avx512vnni"),
+        ("avxvnni", "avx2", "avxvnni"),
+        ("neondot", "neon", "dotprod"),
+    )
+}
+# `native` is the first that the CPU runs.
+ALL_TARGETS = dict(sorted((DOT_TARGETS | TARGETS).items(), key=lambda item: (-item[1].lanes, -len(item[1].features))))
 
 
 def target_named(name: str) -> Target:
-    """The row of `TARGETS` with this name."""
-    if name not in TARGETS:
-        raise ParameterError(f"unknown target {name!r}: choose native, {', '.join(TARGETS)}")
-    return TARGETS[name]
+    """The row of `ALL_TARGETS` with this name."""
+    if name not in ALL_TARGETS:
+        raise ParameterError(f"unknown target {name!r}: choose native, {', '.join(ALL_TARGETS)}")
+    return ALL_TARGETS[name]

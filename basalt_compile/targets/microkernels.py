@@ -41,6 +41,7 @@ class Microkernel:
     columns: int  # also the width of a packed panel
     lanes: int  # a tile at the right edge may be narrower, by multiples of this
     instructions: Instructions
+    depth: int = 1  # the elements of the depth in one step. They are adjacent in both operands
     slowdown: float = 1  # against what `cycles` would otherwise expect
     registers_across: int = 0  # if not 0, it goes across its columns so many registers at a time, and has no edges
     template: str = "microkernel"
@@ -96,11 +97,31 @@ BROAD_VECTORS = Instructions(
 )
 
 
-def _scalar(dtype: str, element: str, wide: str) -> Microkernel:
+def _dots(name: str, left_bytes: int, load_right: str, dot: str) -> Instructions:
+    """See runtime_c/basalt_dot.h."""
+    left, sums = f"splat_bytes({{0}}, {left_bytes})", ("load_bytes({0}, 4 * LANES)", "ivec_add({0}, {1})")
+    store = "ivec_scatter({0}, 1, LANES, {1})"
+    return Instructions(name, "ivec", "LANES", "ivec_splat(0)", left, load_right, dot + "({0}, {1}, {2})", *sums, store)
+
+
+# vpmaddubsw, which would take bytes on any x86, can saturate. So without VNNI, activations are stored in 16 bits.
+WIDE_BY_BYTES, WIDE, MIXED, SIGNED = (
+    Formats(*pair, "int32") for pair in (("int16", "int8"), ("int16", "int16"), ("uint8", "int8"), ("int8", "int8"))
+)
+WIDENED_PAIRS = _dots("widened_pairs", 4, "widen_pairs({0})", "dot_pairs")
+PAIRS = _dots("pairs", 4, "load_bytes({0}, 4 * LANES)", "dot_pairs")
+MIXED_QUADS = _dots("mixed_quads", 4, "load_bytes({0}, 4 * LANES)", "dot_mixed_quads")
+SIGNED_QUADS = _dots("signed_quads", 4, "load_bytes({0}, 4 * LANES)", "dot_signed_quads")
+SIGNED_PAIRS = _dots("signed_pairs", 2, "load_bytes({0}, 2 * LANES)", "dot_signed_pairs")
+
+
+def _scalar(formats: Formats, element: str, wide: str) -> Microkernel:
     load = "(accumulator)*({0})"
     store = f"*({{0}}) = ({element})({{1}})"
-    instructions = Instructions(dtype, wide, "1", "0", load, load, "{0} * {1} + {2}", load, "{0} + {1}", store)
-    return Microkernel(Formats(dtype, dtype, dtype), (), 4, 4, 1, instructions)
+    instructions = Instructions(
+        "_".join(dict.fromkeys(formats)), wide, "1", "0", load, load, "{0} * {1} + {2}", load, "{0} + {1}", store
+    )
+    return Microkernel(formats, (), 4, 4, 1, instructions)
 
 
 MICROKERNELS = [
@@ -118,9 +139,25 @@ MICROKERNELS = [
     Microkernel(FLOAT32, (), 6, 32, 4, BROAD_VECTORS, registers_across=2),
     Microkernel(FLOAT32, (), 6, 8, 4, VECTORS),
     Microkernel(FLOAT32, (), 8, 4, 4, ONE_VECTOR),
-    _scalar("float64", "double", "double"),
+    Microkernel(MIXED, ("avx512f", "avx512vnni"), 6, 64, 16, MIXED_QUADS, depth=4),
+    Microkernel(MIXED, ("avx512f", "avx512vnni"), 8, 32, 16, MIXED_QUADS, depth=4),
+    Microkernel(MIXED, ("avx2", "avxvnni"), 6, 16, 8, MIXED_QUADS, depth=4),
+    Microkernel(WIDE_BY_BYTES, ("avx512f",), 6, 64, 16, WIDENED_PAIRS, depth=2),
+    Microkernel(WIDE_BY_BYTES, ("avx512f",), 8, 32, 16, WIDENED_PAIRS, depth=2),
+    Microkernel(WIDE_BY_BYTES, ("avx2",), 6, 16, 8, WIDENED_PAIRS, depth=2),
+    Microkernel(WIDE_BY_BYTES, ("neon",), 6, 12, 4, WIDENED_PAIRS, depth=2),
+    Microkernel(WIDE, ("avx512f",), 6, 64, 16, PAIRS, depth=2),
+    Microkernel(WIDE, ("avx2",), 6, 16, 8, PAIRS, depth=2),
+    Microkernel(SIGNED, ("neon", "dotprod"), 6, 16, 4, SIGNED_QUADS, depth=4),
+    Microkernel(SIGNED, ("neon",), 6, 16, 4, SIGNED_PAIRS, depth=2),
+    _scalar(Formats(*["float64"] * 3), "double", "double"),
     # Integers are added up unsigned, so that they wrap.
-    *(_scalar(name, f"{name}_t", "uint64_t") for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")),
+    *(_scalar(formats, "int32_t", "uint32_t") for formats in (SIGNED, WIDE_BY_BYTES)),
+    *(
+        _scalar(Formats(x, x, x), f"{x}_t", "uint64_t")
+        for bits in (8, 16, 32, 64)
+        for x in (f"int{bits}", f"uint{bits}")
+    ),
 ]
 
 
@@ -129,3 +166,26 @@ def microkernels_for(target: Target, formats: Formats) -> list[Microkernel]:
     usable = [row for row in MICROKERNELS if row.formats == formats and set(row.features) <= set(target.features)]
     most = max((len(row.features) for row in usable), default=0)
     return [row for row in usable if len(row.features) == most]
+
+
+def integer_microkernel(target: Target) -> Microkernel:
+    """The quickest for 8-bit weights, or of equals the narrowest. Activations are stored in its left format."""
+    usable = (row for formats in (MIXED, SIGNED, WIDE_BY_BYTES) for row in microkernels_for(target, formats))
+    return max(usable, key=lambda row: row.depth)
+
+
+class WeightFormat(NamedTuple):
+    """Narrow weights, which a float32 product expands a panel at a time."""
+
+    bits: int
+    type: str  # that holds one or more, in C
+    load: str  # a vector of floats, from an address
+
+
+WEIGHT_FORMATS = {
+    "uint4": WeightFormat(4, "uint8_t", "vec_from_int(nibbles_load({0}))"),
+    "int8": WeightFormat(8, "int8_t", "vec_from_int(int8_gather({0}, 1, LANES))"),
+    "uint8": WeightFormat(8, "uint8_t", "vec_from_int(uint8_gather({0}, 1, LANES))"),
+    "float16": WeightFormat(16, "uint16_t", "vec_from_half(half_gather({0}, 1, LANES))"),
+    "bfloat16": WeightFormat(16, "uint16_t", "vec_from_bits(ivec_shift_left(half_gather({0}, 1, LANES), 16))"),
+}

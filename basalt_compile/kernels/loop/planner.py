@@ -237,11 +237,11 @@ class _Planner:
     @property
     def is_small(self) -> bool:
         """Whether the kernel sums down columns, with so little code that it can be repeated."""
-        return bool(self.run_axes) and not self.along_rows and self.lanes > 1 and len(self.full) <= 2
+        return bool(self.run_axes) and not self.along_rows and self.lanes > 1 and len(self.full) <= 3
 
     def abreast(self) -> int:
         """How many neighbours along the last axis but one to take at once: several if they read the same operand."""
-        if not self.is_small or len(self.parallel) - self.site.axes_of_parts(self.axes) < 2 or len(self.reduced) > 6:
+        if not self.is_small or len(self.parallel) - self.site.axes_of_parts(self.axes) < 2 or len(self.reduced) > 10:
             return 1
         walks = (x.layout.reshaped(self.axes) for member in self.full.values() for x in member.reads)
         shared = any(walk and walk.strides[self.parallel[-2]] == 0 and walk.strides[-1] != 0 for walk in walks)
@@ -252,7 +252,7 @@ class _Planner:
         if not (self.parallel and self.run_axes and self.lanes > 1):
             return 1
         if not self.along_rows:
-            return _side_by_side(self.axes[-1] // self.lanes, MAX_COPIES) if len(self.group.members) <= 12 else 1
+            return _side_by_side(self.axes[-1] // self.lanes, MAX_COPIES) if len(self.group.members) <= 14 else 1
         # A softmax over one row mostly waits: for exp, and between its stages for the folds across lanes.
         slow = any(member.cost >= SLOW for member in self.full.values()) and len(self.full) <= 16
         row_bytes = sizes.estimate(self.geometry.run) * dtypes.FLOAT32.itemsize

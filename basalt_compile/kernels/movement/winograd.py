@@ -24,7 +24,7 @@ class Square(NamedTuple):
 
 @dataclass(frozen=True)
 class Transform(Plan):
-    """Multiplies each tile by a matrix on both sides."""
+    """Multiplies each tile by a matrix on both sides. For integers, that is all."""
 
     template = "movement/winograd"
     header = "basalt_winograd.h"
@@ -36,13 +36,13 @@ class Transform(Plan):
     span: int
     channels: str
     parts: tuple[Sweep, ...]
-    flag: str  # whether the tile is fit for the method
 
 
 @dataclass(frozen=True)
 class Inward(Transform):
-    """It also sets each tile's flag."""
+    """It also sets a flag: whether the tile is fit for the method."""
 
+    flag: str
     lengths: tuple[str, ...]
 
 
@@ -50,6 +50,7 @@ class Inward(Transform):
 class Outward(Transform):
     """It convolves directly where the flag is not set."""
 
+    flag: str
     image: Square
     inputs: str
     filter_strides: tuple[str, ...]
@@ -58,8 +59,8 @@ class Outward(Transform):
 def plan_transform(site: Site, node: Node) -> Transform:
     """The kernel of `TO_WINOGRAD` or `FROM_WINOGRAD`."""
     inward, side, size = node.op is lowered.TO_WINOGRAD, node.attrs["side"], site.size
-    places, flags = lowered.results_of(node) if inward else node.inputs[:2]
-    axes, channels = dict(zip(("item", "y", "x"), flags.shape, strict=True)), places.shape[-1]
+    places, *others = lowered.results_of(node) if inward else node.inputs
+    axes, channels = dict(zip(("item", "y", "x"), places.shape[1:], strict=False)), places.shape[-1]
 
     def in_image(x: Node) -> Square:
         item, row, pixel, _ = shapes.dense_strides(x.shape)
@@ -70,14 +71,26 @@ def plan_transform(site: Site, node: Node) -> Transform:
     matrix = lowered.WINOGRAD[side].input if inward else lowered.WINOGRAD[side].output
     terms = tuple(tuple((j, spelling.literal(x, places.dtype)) for j, x in enumerate(row) if x) for row in matrix)
     nest = site.nest(axes, sizes.estimate(channels * places.shape[0] * SCALAR_WORK))
-    flag = f"{site.pointer(flags, inward)}[{size.index(zip(axes, shapes.dense_strides(flags.shape), strict=True))}]"
-    common = nest, terms, side + 2, size(channels), tuple(sweeps(channels, site.target.lanes)), flag
-    work, flops = places.count * SCALAR_WORK, places.count * 8
+    result, pixels = (places, in_image(node.inputs[0])) if inward else (node, in_image(node))
+    plain = Transform(
+        site.buffers(result),
+        pixels if inward else planes,
+        planes if inward else pixels,
+        nest,
+        terms,
+        span=side + 2,
+        channels=size(channels),
+        parts=tuple(sweeps(channels, site.target.lanes)),
+        tasks=nest.tasks,
+        work=places.count * SCALAR_WORK,
+        flops=places.count * 8,
+    )
+    if not others:
+        return plain
+    flag = f"{site.pointer(others[0], inward)}[{size.index(zip(axes, shapes.dense_strides(others[0].shape), strict=True))}]"
     if inward:
-        pixels, lengths = in_image(node.inputs[0]), tuple(map(size, node.attrs["lengths"]))
-        return Inward(site.buffers(places), pixels, planes, *common, lengths, tasks=nest.tasks, work=work, flops=flops)
-    image, strides = node.inputs[2], tuple(map(size, site.group.members[0].operands[3].layout.strides))
-    direct = in_image(image), size(image.shape[-1]), strides
+        return Inward(**vars(plain), flag=flag, lengths=tuple(map(size, node.attrs["lengths"])))
+    image, strides = others[1], tuple(map(size, site.group.members[0].operands[3].layout.strides))
     return Outward(
-        site.buffers(node), planes, in_image(node), *common, *direct, tasks=nest.tasks, work=work, flops=flops
+        **vars(plain), flag=flag, image=in_image(image), inputs=size(image.shape[-1]), filter_strides=strides
     )

@@ -10,12 +10,13 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels.plan import Loop
 from basalt_compile.kernels.product import blocking
 from basalt_compile.kernels.product.blocking import Blocking, Extents, KBlocks
-from basalt_compile.kernels.product.plans import ByPanels, ByRows, Depth, Epilogue, Product, Task
+from basalt_compile.kernels.product.plans import ByPanels, ByRows, Depth, Epilogue, Expansion, Product, Task
 from basalt_compile.kernels.site import SCALAR_WORK, TASK_WORK, Site
 from basalt_compile.kernels.statements import Block, NoVectorFormError, step_work, sweeps
 from basalt_compile.kernels.tiles import UNROLLED_STEPS, Choice, Strides, c_types, choose_tiles, round_up
 from basalt_compile.passes.products import CACHE_LINE, Method, axes_of, rows_to_pack
 from basalt_compile.passes.reductions import ENOUGH_TASKS
+from basalt_compile.targets.microkernels import FLOAT32, WeightFormat
 
 LONGEST_K_BLOCK = 1024  # steps; it also bounds how many terms are added one after another
 FAR_STRIDE = 256  # elements: steps so far apart crowd into few of a cache's sets, so their K-blocks are shorter
@@ -33,7 +34,7 @@ class _Planner:
     def __init__(self, site: Site) -> None:
         assert site.group.contraction is not None
         self.site, self.size, self.node = site, site.size, site.group.contraction.node
-        self.left, self.right = site.group.contraction.operands
+        self.left, self.right, *self.tables = site.group.contraction.operands
         self.method: Method = self.node.attrs["method"]
         self.tile, self.packed = self.method.microkernel, self.method.panels == "packed"
         parts = axes_of(self.node)
@@ -43,7 +44,12 @@ class _Planner:
         self.height = self.rows // self.lines
         self.left_depth = self.left.layout.select(range(self.kept, len(self.left.layout.shape)))
         self.right_depth = self.right.layout.select(range(self.batch + self.packed, len(self.right.layout.shape) - 1))
-        self.lanes = site.target.lanes if self.node.dtype == dtypes.FLOAT32 and self.columns != 1 else 1
+        if (together := self.tile.depth) > 1:
+            (*outer, length), (*strides, _) = self.left_depth.shape, self.left_depth.strides
+            self.left_depth = Layout((*outer, length // together), (*strides, together))
+        if self.method.weights:  # tiles read the expanded panel
+            self.right_depth = Layout.dense((*self.right_depth.shape, self.tile.columns)).select(range(len(parts[2])))
+        self.lanes = site.target.lanes if self.tile.lanes > 1 and self.columns != 1 else 1
         try:
             self.epilogue = self._epilogue()
         except NoVectorFormError:
@@ -109,7 +115,8 @@ class _Planner:
         row = size.terms("matrix", left.select(range(self.batch))) + size.terms(
             "row", left.select(range(self.batch, self.kept))
         )
-        panel = size.terms("matrix", right.select(range(self.batch))) + cut.start(cut.right)
+        panel = size.terms("matrix", right.select(range(self.batch)))
+        panel += [] if self.method.weights else cut.start(cut.right)
         panel.append((f"edge / {self.tile.columns}", right.strides[self.batch]) if self.packed else ("edge", 1))
         task = Task(
             block,
@@ -171,17 +178,30 @@ class _Planner:
         widest = target.cache_bytes // 2 // (cut.steps * itemsize)
         block = blocking.wide_blocks(tile, self.extents, self.room, widest, cut.single, tasks)
         crowded = cut.left[-1] * itemsize % CROWDED_STRIDE == 0 and 2 * cut.steps > ROWS_K_BLOCK
-        copies = crowded and self.spacing == 1 and block.columns >= 4 * tile.columns and self.lanes > 1
+        copies = crowded and self.spacing == 1 and block.columns >= 4 * tile.columns and self.tile.formats == FLOAT32
         left_copy = COPIED_ROWS * (copies and target.minimises == "time")
         tiles = self.tiles(cut, Strides.known(left_copy or cut.left[-1], cut.right[-1], self.spacing), 0)
         return ByRows(**vars(self.product(block, cut, tiles)), left_copy=left_copy)
 
+    def expansion(self, weights: WeightFormat, cut: KBlocks) -> Expansion:
+        panel = f"edge / {self.tile.columns}"
+        starts = (
+            f"{self.site.pointer(x.source)} + {self.size.index([(panel, x.layout.strides[0])])}" for x in self.tables
+        )
+        scales, zeros, *_ = *starts, "", ""
+        first = self.size.index(cut.start(tuple(stride // self.tile.columns for stride in cut.right)))
+        room = cut.steps * (sizes.estimate(cut.axes[-1]) if cut.nested else 1)
+        group = self.depth // (self.tables[0].layout.shape[1] if self.tables else 1)
+        return Expansion(weights, first, room, scales, zeros, self.method.zero or 0, group)
+
     def by_panels(self) -> ByPanels:
         tile, method, itemsize = self.tile, self.method, self.right.source.dtype.itemsize
-        row_bytes = min(tile.columns, round_up(sizes.estimate(self.columns), tile.lanes)) * itemsize
+        row_bytes = min(tile.columns, round_up(sizes.estimate(self.columns), tile.lanes)) * tile.depth * itemsize
+        row_bytes = tile.columns * self.node.dtype.itemsize if method.weights else row_bytes
         steps = (stride for walk in (self.left_depth, self.right_depth) for stride in walk.strides[-1:])
         far = any(sizes.estimate(stride) >= FAR_STRIDE for stride in steps)
         most = min(self.site.target.panel_bytes // row_bytes, LONGEST_K_BLOCK) // (2 if far else 1)
+        most = min(most, self.room // tile.columns) if method.weights else most  # the panel is then on the stack
         cut = blocking.cut_depth(self.left_depth, self.right_depth, most)
         block = blocking.tall_blocks(tile, self.extents, self.room, cut.single)
         # The tiles of a block share the prefetching of a panel, and must miss none of its cache lines.
@@ -194,6 +214,7 @@ class _Planner:
             whole_panels=self.columns % tile.columns == 0,
             rows_to_copy=copied * min(rows_to_pack(tile), block.rows),
             next_panel=self.size(self.right.layout.strides[self.batch]) if method.prefetches else "",
+            expansion=method.weights and self.expansion(method.weights, cut),
         )
 
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels.plan import Loop, Plan
 from basalt_compile.kernels.product.blocking import Blocking
 from basalt_compile.kernels.statements import Statement, Sweep
 from basalt_compile.kernels.tiles import Choice
-from basalt_compile.targets.microkernels import Formats, Microkernel
+from basalt_compile.targets.microkernels import Formats, Microkernel, WeightFormat
 
 Epilogue = tuple[tuple[Sweep, tuple[Statement, ...]], ...]  # at `row` and `column`, of the sums at `from`
 
@@ -39,6 +40,18 @@ class Task(NamedTuple):
     right: str  # where the K-block starts in the panel whose first column is `edge`
 
 
+class Expansion(NamedTuple):
+    """How a panel of narrow weights becomes floats. `Task.right` then points at its first step."""
+
+    format: WeightFormat
+    first_step: str  # of the K-block
+    room: int  # the most steps in one
+    scales: str  # where the panel's start, if there are any
+    zeros: str  # the same
+    zero: int  # if there are none
+    group: Size  # the steps that share them
+
+
 @dataclass(frozen=True)
 class Product(Plan):
     """What both orders of the tiles have."""
@@ -60,6 +73,7 @@ class ByPanels(Product):
     whole_panels: bool
     rows_to_copy: int  # a block of so many copies each panel; 0 for never
     next_panel: str  # the distance from a packed panel to the one beside it, if that is prefetched
+    expansion: Expansion | None
 
 
 @dataclass(frozen=True)

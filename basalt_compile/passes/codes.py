@@ -1,0 +1,151 @@
+"""Tensors as the narrow codes that they are stored in, and how those pass through operations that only move them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from basalt_compile.graph import dtypes
+from basalt_compile.graph.dtypes import DType
+from basalt_compile.graph.layout import Layout
+from basalt_compile.graph.node import Family, Node
+from basalt_compile.graph.shapes import Shape
+from basalt_compile.ops import assembly, leaves, views
+from basalt_compile.ops.elementwise import cast
+from basalt_compile.ops.indexing import GATHER
+from basalt_compile.ops.lowered import NARROW, round_between
+from basalt_compile.ops.quantization import NIBBLES, QUANTIZE, spread
+from basalt_compile.passes.access import literal_value
+
+INT8, UINT8, INT16 = map(dtypes.as_dtype, ("int8", "uint8", "int16"))
+
+
+def unviewed(x: Node) -> Node:
+    """The node whose elements `x` shows."""
+    while x.op.family is Family.VIEW:
+        x = x.inputs[0]
+    return x
+
+
+@dataclass(frozen=True)
+class Coded:
+    """`(codes - zero) * scale`, in `dtype`. The zero points are int32; they and the scales have the codes' rank."""
+
+    codes: Node
+    zero: Node | None
+    scale: Node | None
+    dtype: DType = dtypes.FLOAT32
+    span: int = 255  # the most that `codes - zero` may be in magnitude
+
+    @property
+    def parameters(self) -> list[Node]:
+        """The zero points and scales that there are."""
+        return [each for each in (self.zero, self.scale) if each is not None]
+
+    @property
+    def value(self) -> Node:
+        """What the codes stand for. Groups get an axis of their own, so that nothing is repeated in memory."""
+        shape = self.codes.shape
+        groups = [next((x.shape[at] for x in self.parameters if x.shape[at] != 1), 1) for at in range(len(shape))]
+        split = [
+            (count, size // count) if count not in (1, size) else (size,)
+            for count, size in zip(groups, shape, strict=True)
+        ]
+
+        def alike(x: Node) -> Node:
+            x = x if all(had in (1, count) for had, count in zip(x.shape, groups, strict=True)) else spread(x, shape)
+            parts = (
+                (1,) * len(axes) if had == 1 else axes if had == size else (had, 1)
+                for had, size, axes in zip(x.shape, shape, split, strict=True)
+            )
+            return views.reshape(x, [size for part in parts for size in part])
+
+        y = cast(alike(self.codes), self.dtype)
+        y = y if self.zero is None else y - cast(alike(self.zero), self.dtype)
+        return views.reshape(y if self.scale is None else y * alike(self.scale), shape)
+
+    def varies_along(self, axes: range) -> bool:
+        """Whether a scale or a zero point does."""
+        return any(x.shape[axis] != 1 for x in self.parameters for axis in axes)
+
+    def through(self, node: Node) -> Coded | None:
+        """The codes after a view or a gather of their value, if the scales can follow."""
+        zero, scale = (x and _following(x, self.codes.shape, node) for x in (self.zero, self.scale))
+        if (zero is None, scale is None) != (self.zero is None, self.scale is None):
+            return None
+        if node.op is GATHER and self.codes.op is NIBBLES and node.attrs["axis"] < self.codes.rank - 1:
+            codes = NIBBLES.make(node.with_inputs([*self.codes.inputs, node.inputs[1]]))
+        else:
+            codes = node.with_inputs([self.codes, *node.inputs[1:]])
+        return replace(self, codes=codes, zero=zero, scale=scale)
+
+    def padded(self, widths: Any, code: Node | None = None) -> Coded | None:
+        """Padded with a code, by default the one for zero."""
+        if code is None and self.zero is not None and self.zero.count != 1:
+            return None
+        if any(pair != (0, 0) and self.varies_along(range(at, at + 1)) for at, pair in enumerate(widths)):
+            return None
+        return replace(self, codes=assembly.pad_constant(self.codes, widths, code or self.zero or 0))
+
+    def stored_as(self, dtype: DType) -> Coded:
+        """The same value from codes of another dtype, which take up their zero points if they are wide enough."""
+        codes, zero = self.codes, self.zero or views.reshape(leaves.scalar(0, dtypes.INT32), (1,) * self.codes.rank)
+        if dtype == INT16:
+            whole = self.zero is None and codes.dtype == INT16
+            return self if whole else replace(self, codes=_steps(codes, zero, 0, dtype), zero=None)
+        shift = dtypes.extremes(dtype)[0] - dtypes.extremes(codes.dtype)[0]
+        moved = nonzero(zero + int(shift))
+        return replace(self, codes=_steps(codes, zero, moved or 0, dtype), zero=moved)
+
+
+def nonzero(zero: Node) -> Node | None:
+    """Zero points, unless they are known to be 0."""
+    plain = unviewed(zero)
+    while plain.op.name in ("cast", "add") and plain.count == 1:
+        numbers = [literal_value(unviewed(x.inputs[0] if x.op.name == "cast" else x)) for x in plain.inputs]
+        if None in numbers:
+            break
+        plain = leaves.scalar(sum(numbers), dtypes.INT32)
+    if literal_value(plain) is None:
+        return zero
+    return views.reshape(cast(plain, dtypes.INT32), zero.shape) if literal_value(plain) else None
+
+
+def _steps(codes: Node, zero: Node, moved: Node | int, dtype: DType) -> Node:
+    """`codes - zero + moved`, in a dtype that holds it. Codes that are being quantised are never stored on the way."""
+    if codes.op is not QUANTIZE or any(each.count != 1 for each in codes.inputs[1:]):
+        if codes.dtype == dtype:
+            return codes
+        return NARROW.make(cast(codes, dtypes.INT32) - spread(zero - moved, codes.shape), dtype=dtype)
+    x, scale, own = codes.inputs
+    if x.op is assembly.CONCATENATE:
+        return x.with_inputs([_steps(codes.with_inputs([part, scale, own]), zero, moved, dtype) for part in x.inputs])
+    low, high = (float(bound) - cast(own, x.dtype) for bound in dtypes.extremes(own.dtype))
+    steps, shift = round_between(x / scale, low, high), cast(own, dtypes.INT32) - zero + moved
+    return NARROW.make(steps + spread(shift, codes.shape), dtype=dtype)
+
+
+def _following(values: Node, shape: Shape, node: Node) -> Node | None:
+    """Scales or zero points of a tensor of this shape, after the node has moved its elements."""
+    if values.count == 1:
+        return views.reshape(values, (1,) * node.rank)
+    if node.op is views.TRANSPOSE:
+        return node.with_inputs([values])
+    if node.op is views.BROADCAST:
+        return views.reshape(values, (1,) * (node.rank - values.rank) + values.shape)
+    if node.op in (GATHER, views.SLICE):
+        axis, rest = node.attrs["axis"], node.inputs[1:]
+        if values.shape[axis] == 1:
+            return views.reshape(values, (*values.shape[:axis], *[1] * (node.rank - values.rank), *values.shape[axis:]))
+        return node.with_inputs([values, *rest]) if values.shape[axis] == shape[axis] else None
+    if node.op not in (views.RESHAPE, views.ASSUME):
+        return None
+    if [size for size in shape if size != 1] == [size for size in node.shape if size != 1]:
+        kept = (had for had, size in zip(values.shape, shape, strict=True) if size != 1)
+        return views.reshape(values, [1 if size == 1 else next(kept) for size in node.shape])
+    if any(had not in (1, size) for had, size in zip(values.shape, shape, strict=True)):
+        return None
+    walk = Layout.dense(values.shape).broadcast(shape).reshaped(node.shape)
+    return walk and views.reshape(
+        values, [size if stride != 0 else 1 for size, stride in zip(walk.shape, walk.strides, strict=True)]
+    )

@@ -1,0 +1,113 @@
+/* Vectors of numbers that take fewer than 32 bits in memory. In a register, each has a whole lane of an ivec. */
+#ifndef BASALT_NARROW_H
+#define BASALT_NARROW_H
+
+#include "basalt_math.h"
+
+#define SIMD_X86 (SIMD_AVX512 || SIMD_AVX2)
+#define WHOLE(step, live) ((step) == 1 && (live) == LANES)
+
+#if SIMD_GNU
+typedef int16_t short_vec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+#endif
+
+/* Stores, for lanes that the type can hold. */
+#if SIMD_AVX2
+INLINE short_vec to_shorts(ivec x)
+{
+    short_vec packed;
+    __asm__("vextracti128 $1, %1, %0\n\tvpackssdw %0, %x1, %0" : "=&x"(packed) : "x"(x));
+    return packed;
+}
+INLINE void store_bytes(void *to, ivec x)
+{
+    short_vec packed = to_shorts(x & 255);
+    __asm__("vpackuswb %0, %0, %0" : "+x"(packed));
+    memcpy(to, &packed, LANES);
+}
+INLINE void store_shorts(void *to, ivec x) { *(short_vec *)to = to_shorts(x); }
+#elif SIMD_GNU
+INLINE void store_bytes(void *to, ivec x) { *(byte_vec *)to = __builtin_convertvector(x, byte_vec); }
+INLINE void store_shorts(void *to, ivec x) { *(short_vec *)to = __builtin_convertvector(x, short_vec); }
+#else
+INLINE void store_bytes(void *to, ivec x) { EACH_LANE((uint8_t *)to)[lane] = (uint8_t)LANE(x); }
+INLINE void store_shorts(void *to, ivec x) { EACH_LANE((int16_t *)to)[lane] = (int16_t)LANE(x); }
+#endif
+
+#if SIMD_X86
+#define LOAD_WHOLE(type, widening)                                                   \
+    if (WHOLE(step, live)) {                                                         \
+        ivec wide;                                                                   \
+        __asm__(widening " %1, %0" : "=v"(wide) : "m"(*(const type(*)[LANES])from)); \
+        return wide;                                                                 \
+    }
+#else
+#define LOAD_WHOLE(type, widening)
+#endif
+
+/* As vec_gather and vec_scatter. */
+#define DEFINE_NARROW(name, type, widening, store_whole)                        \
+    INLINE ivec name##_gather(const type *from, isize step, int live)           \
+    {                                                                           \
+        LOAD_WHOLE(type, widening)                                              \
+        LANEWISE(ivec, lane < live ? from[lane * step] : 0);                    \
+    }                                                                           \
+    INLINE void name##_scatter(type *to, isize step, int live, ivec x)          \
+    {                                                                           \
+        if (WHOLE(step, live)) store_whole(to, x);                              \
+        else EACH_LANE if (lane < live) to[lane * step] = (type)LANE(x);        \
+    }
+INLINE void store_halves(void *to, ivec x) { EACH_LANE((uint16_t *)to)[lane] = (uint16_t)LANE(x); }
+DEFINE_NARROW(int8, int8_t, "vpmovsxbd", store_bytes)
+DEFINE_NARROW(uint8, uint8_t, "vpmovzxbd", store_bytes)
+DEFINE_NARROW(int16, int16_t, "vpmovsxwd", store_shorts)
+DEFINE_NARROW(half, uint16_t, "vpmovzxwd", store_halves)
+
+/* LANES codes of 4 bits, the low half of each byte first. */
+INLINE ivec nibbles_load(const uint8_t *from)
+{
+#if SIMD_AVX2
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return ivec_splat(word) >> lane_numbers() * 4 & 15;
+#elif SIMD_AVX512
+    int32_t words[2];
+    memcpy(words, from, sizeof words);
+    return ivec_select(first_lanes(8), ivec_splat(words[0]), ivec_splat(words[1])) >> (lane_numbers() & 7) * 4 & 15;
+#else
+    LANEWISE(ivec, from[lane / 2] >> lane % 2 * 4 & 15);
+#endif
+}
+
+/* From the bits of a float16. A subnormal is converted as an integer, so that no mode of the CPU can flush it. */
+INLINE vec vec_from_half(ivec bits)
+{
+#if SIMD_AVX2 && defined(__F16C__)
+    vec wide;
+    __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(to_shorts(bits << 16 >> 16)));
+    return wide;
+#else
+    const ivec size = ivec_and(bits, ivec_splat(0x7FFF)), sign = ivec_shift_left(ivec_xor(bits, size), 16);
+    const ivec bias = ivec_select(ivec_less(size, ivec_splat(0x7C00)), ivec_splat(112 << 23), ivec_splat(224 << 23));
+    const vec normal = vec_from_bits(ivec_add(ivec_shift_left(size, 13), bias));
+    const vec value = vec_select(ivec_less(size, ivec_splat(0x400)), vec_times(vec_from_int(size), 0x1p-24f), normal);
+    return vec_from_bits(ivec_or(bits_of(value), sign));
+#endif
+}
+
+/* The nearest integer between two that are under 2^22 in size; ties go to the even one, and NaN to `low`. */
+INLINE int32_t round_between(float x, float low, float high) { return (int32_t)rintf(x > low ? (x < high ? x : high) : low); }
+
+INLINE ivec vec_round_between(vec x, vec low, vec high)
+{
+#if SIMD_X86
+    ivec whole;
+    __asm__("vmaxps %2, %1, %0\n\tvminps %3, %0, %0\n\tvcvtps2dq %0, %0" : "=&v"(whole) : "v"(x), "v"(low), "v"(high));
+    return whole;
+#else
+    const vec bounded = vec_at_most(vec_select(vec_less(low, x), x, low), high);
+    return ivec_subtract(bits_of(vec_plus(bounded, ROUNDER)), bits_of(vec_splat(ROUNDER)));
+#endif
+}
+
+#endif
