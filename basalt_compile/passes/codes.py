@@ -38,6 +38,11 @@ class Coded:
     span: int = 255  # the most that `codes - zero` may be in magnitude
 
     @property
+    def are_integers(self) -> bool:
+        """Whether the codes are; the others are floats of 16 bits."""
+        return self.codes.dtype.kind in "iu"
+
+    @property
     def parameters(self) -> list[Node]:
         """The zero points and scales that there are."""
         return [each for each in (self.zero, self.scale) if each is not None]

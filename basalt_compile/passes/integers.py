@@ -136,9 +136,13 @@ class _Rewriter:
     def convolution(self, node: Node) -> Node:
         (x, w), attrs = node.inputs, node.attrs
         a, b = self.coded.get(x), self.coded[w]
-        if a and a.codes.dtype.kind in "iu" and b.codes.dtype.kind in "iu" and not a.varies_along(range(x.rank)):
-            if not b.varies_along(range(1, w.rank - 1)):
-                return self.integer_convolution(node, a, b)
+        if (
+            a
+            and a.are_integers
+            and b.are_integers
+            and not (a.varies_along(range(x.rank)) or b.varies_along(range(1, w.rank - 1)))
+        ):
+            return self.integer_convolution(node, a, b)
         return self.rewritten(CONVOLUTION.expand(x, w, **attrs), node.inputs)
 
     def integer_convolution(self, node: Node, a: Coded, b: Coded) -> Node:
@@ -171,7 +175,7 @@ class _Rewriter:
             if pad.op is assembly.PAD and literal_value(pad.inputs[1]) == -math.inf
             else None
         )
-        if x is None or x.codes.dtype.kind not in "iu" or not (x.scale and (literal_value(unviewed(x.scale)) or 0) > 0):
+        if x is None or not x.are_integers or not (x.scale and (literal_value(unviewed(x.scale)) or 0) > 0):
             return None
         padded = x.padded(pad.attrs["widths"], leaves.scalar(dtypes.extremes(x.codes.dtype)[0], x.codes.dtype))
         value = self.value(padded and padded.through(patches))
@@ -182,8 +186,11 @@ class _Rewriter:
         if node.count == 0 or not node.inputs or 0 in (x.count for x in node.inputs):
             return None
         if node.op is CONTRACT and second:
-            both = first and first.codes.dtype.kind in "iu" and second.codes.dtype.kind in "iu"
-            found = self.integer_product(node, first, second) if first and both else None
+            found = (
+                self.integer_product(node, first, second)
+                if first and first.are_integers and second.are_integers
+                else None
+            )
             narrow = node.dtype == dtypes.FLOAT32 and self.frozen(second.codes)
             return found or (self.expanding_product(node, second) if narrow else None)
         if node.op is CONVOLUTION and second:

@@ -10,7 +10,7 @@ from basalt_compile.codegen.rendering import amalgamate, spelled
 from basalt_compile.graph import sizes
 from basalt_compile.kernels.tiles import Strides, choose_tiles
 from basalt_compile.native.toolchain import toolchain
-from basalt_compile.targets import TARGETS
+from basalt_compile.targets import ALL_TARGETS
 from basalt_compile.targets.microkernels import MICROKERNELS, microkernels_for
 
 LEFT_STEP, SPACING, GUARD = 3, 200, 5
@@ -28,19 +28,28 @@ class KBlock(ctypes.Structure):
 def tiles_of(row):
     """The whole tile, specialised and not, and one at each edge."""
     columns = row.columns * 2 - (0 if row.registers_across else row.lanes)
-    for strides in (None, Strides(LEFT_STEP, row.columns, SPACING)):
+    for strides in (None, Strides(LEFT_STEP, row.columns * row.depth, SPACING)):
         options = {"length": sizes.named("n"), "strides": strides, "nested": True, "prefetch_every": 2}
         yield from (choice.tile for choice in choose_tiles(row, row.rows + 1, columns, **options))
 
 
+def values(rng, dtype):
+    """Floats that multiply exactly, or integers of which many are at their limits."""
+    if np.dtype(dtype).kind == "f":
+        return rng.integers(-4, 5, 8000).astype(dtype)
+    limits = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    return np.where(rng.random(8000) < 0.7, rng.choice(limits, 8000), rng.integers(*limits, 8000, dtype))
+
+
 def check(function, row, tile, runs, length, add, rng):
-    left, right = (rng.integers(-4, 5, 4000).astype(name) for name in row.formats[:2])
+    left, right = (values(rng, name) for name in row.formats[:2])
     sums = rng.integers(-4, 5, (tile.rows + 1, tile.columns + GUARD)).astype(row.formats.sums)
-    block = KBlock(runs, length, 2, 50, LEFT_STEP, 900, row.columns, sums.shape[1], add)
+    block = KBlock(runs, length, 2, 50, LEFT_STEP, 900, row.columns * row.depth, sums.shape[1], add)
     wanted = sums.copy()
     wanted[: tile.rows, : tile.columns] *= add
-    for run, step in np.ndindex(runs, length):
-        a, b = left[2 + run * 50 + step * LEFT_STEP :: SPACING], right[run * 900 + step * row.columns :]
+    for run, step, d in np.ndindex(runs, length, row.depth):
+        a = left[2 + run * 50 + step * LEFT_STEP + d :: SPACING]
+        b = right[run * 900 + step * row.columns * row.depth + d :: row.depth]
         wanted[: tile.rows, : tile.columns] += np.outer(a[: tile.rows].astype(sums.dtype), b[: tile.columns])
     rows = np.uintp(left.ctypes.data + np.arange(tile.rows) * SPACING * left.itemsize)
     function(*(ctypes.c_void_p(each.ctypes.data) for each in (sums, rows, right)), ctypes.byref(block))
@@ -48,16 +57,20 @@ def check(function, row, tile, runs, length, add, rng):
 
 
 def rows_of(target):
-    """Those that need no feature are left to the target that has none."""
+    """Each row is left to the plainest target that has its features."""
     rows = (row for formats in {row.formats for row in MICROKERNELS} for row in microkernels_for(target, formats))
-    return [row for row in rows if row.features or not target.features]
+    return [
+        row
+        for row in rows
+        if next(x for x in reversed(ALL_TARGETS.values()) if {*row.features} <= {*x.features}) is target
+    ]
 
 
 def test_every_row_serves_some_target():
-    assert {row for target in TARGETS.values() for row in rows_of(target)} == set(MICROKERNELS)
+    assert {row for target in ALL_TARGETS.values() for row in rows_of(target)} == set(MICROKERNELS)
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("target", ALL_TARGETS.values(), ids=ALL_TARGETS)
 def test_microkernels_keep_their_contract(target, tmp_path, rng):
     cases = [(row, tile) for row in rows_of(target) for tile in dict.fromkeys(tiles_of(row))]
     source = [f"#define LANES {target.lanes}", amalgamate("basalt_microkernel.h")]

@@ -87,7 +87,8 @@ def plan_transform(site: Site, node: Node) -> Transform:
     )
     if not others:
         return plain
-    flag = f"{site.pointer(others[0], inward)}[{size.index(zip(axes, shapes.dense_strides(others[0].shape), strict=True))}]"
+    at = size.index(zip(axes, shapes.dense_strides(others[0].shape), strict=True))
+    flag = f"{site.pointer(others[0], inward)}[{at}]"
     if inward:
         return Inward(**vars(plain), flag=flag, lengths=tuple(map(size, node.attrs["lengths"])))
     image, strides = others[1], tuple(map(size, site.group.members[0].operands[3].layout.strides))
