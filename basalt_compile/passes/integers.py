@@ -19,7 +19,7 @@ from basalt_compile.ops.indexing import GATHER
 from basalt_compile.ops.lowered import EXPANDING, NARROW, WIDENING, round_between
 from basalt_compile.ops.pooling import FIRST_MAX
 from basalt_compile.ops.quantization import CENTRED, DEQUANTIZE, NIBBLES, QUANTIZE, ROUND_ROWS
-from basalt_compile.ops.windows import WINDOWS
+from basalt_compile.ops.windows import WINDOWS, Window, pad_sides, windows
 from basalt_compile.passes import winograd
 from basalt_compile.passes.access import literal_value
 from basalt_compile.passes.codes import INT8, INT16, Coded, nonzero, unviewed
@@ -38,10 +38,6 @@ def _fits(limit: int, depth: Size, a: Coded, b: Coded) -> bool:
 def _scaled(sums: Node, *scales: Node | None) -> Node:
     given = [scale for scale in scales if scale is not None]
     return cast(sums, dtypes.FLOAT32) * math.prod(given[1:], start=given[0]) if given else sums
-
-
-def _lengthened(x: Coded, axis: int, more: Size, code: Node | None = None) -> Coded | None:
-    return x.padded([(0, more if at == axis else 0) for at in range(x.codes.rank)], code)
 
 
 class _Rewriter:
@@ -146,7 +142,7 @@ class _Rewriter:
         return self.rewritten(CONVOLUTION.expand(x, w, **attrs), node.inputs)
 
     def integer_convolution(self, node: Node, a: Coded, b: Coded) -> Node:
-        (x, w), operands = node.inputs, node.inputs
+        x, w = node.inputs
         taps, outputs = sizes.product(w.shape[1:-1]), (w.shape[0], *[1] * (w.rank - 2), w.shape[-1])
         scale = b.scale and views.reshape(views.broadcast_to(quantization.spread(b.scale, outputs), outputs), (-1,))
         if is_depthwise(w) and _fits(EXACT_IN_FLOAT32, taps, a, b):
@@ -160,11 +156,36 @@ class _Rewriter:
             filters = replace(b, scale=None, dtype=dtypes.INT32).value
             if fourfold := winograd.fourfold_convolution(node, a.codes, filters, self.target):
                 return _scaled(fourfold, a.scale * 0.25, scale)
-        # Channels are padded here, or else each window would have to be.
-        if w.shape[0] == 1 and (more := -w.shape[-2] % self.microkernel.depth) != 0:
-            longer = _lengthened(a, x.rank - 1, more), _lengthened(b, w.rank - 2, more, leaves.scalar(0, b.codes.dtype))
-            operands = tuple(self.value(each) or old for each, old in zip(longer, operands, strict=True))
-        return self.rewritten(CONVOLUTION.expand(*operands, **node.attrs), operands)
+        if w.shape[0] == 1 and w.shape[-2] % self.microkernel.depth != 0 and (found := self.along_rows(node, a, b)):
+            return found
+        return self.rewritten(CONVOLUTION.expand(x, w, **node.attrs), node.inputs)
+
+    def along_rows(self, node: Node, a: Coded, b: Coded) -> Node | None:
+        """For channels that are not whole steps of the microkernel: each row of a window is one run, padded once."""
+        w, window = node.inputs[1], node.attrs["window"]
+        *_, taps, channels, outputs = w.shape
+        if window.dilation[-1] != 1 or not isinstance(channels, int):
+            return None
+        more = -taps * channels % self.microkernel.depth
+        padded = pad_sides(a.codes, node.attrs["padding"], a.zero or 0)
+        rows = views.reshape(padded, (*padded.shape[:-2], padded.shape[-2] * channels, 1))
+        rows = assembly.pad_axis(rows, rows.rank - 2, 0, more, a.zero or 0)
+        runs = Window(
+            (*window.kernel[:-1], taps * channels + more),
+            (*window.stride[:-1], window.stride[-1] * channels),
+            window.dilation,
+        )
+        patches = views.squeeze(windows(rows, runs), -1)
+        left = Coded(
+            patches, *(each and views.reshape(each, (1,) * patches.rank) for each in (a.zero, a.scale)), a.dtype, a.span
+        )
+        merged = b.through(views.RESHAPE.make(w, shape=(*w.shape[1:-3], taps * channels, outputs)))
+        right = merged and merged.padded(
+            [*[(0, 0)] * (window.rank - 1), (0, more), (0, 0)], leaves.scalar(0, b.codes.dtype)
+        )
+        return right and self.integer_product(
+            CONTRACT.make(left.value, right.value, batch=0, depth=window.rank), left, right
+        )
 
     def pooled(self, node: Node) -> Node | None:
         """The lowest code stands in for a maximum's padding."""
