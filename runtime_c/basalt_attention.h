@@ -42,13 +42,18 @@ INLINE void store_live(float *to, int live, vec x)
     else vec_store_first(to, live, x);
 }
 
-/* e^x for x <= 0, as 2^n * 2^r. At the lower bound 2^n has an exponent field of 0, and so is 0. */
-INLINE vec vec_decay(vec x)
+/* e^x for x <= 0, as 2^n * 2^r. At the lower bound 2^n has an exponent field of 0, and so is 0. Each step waits for the
+ * last, and a core cannot look far enough ahead to overlap several vectors by itself, so four go through side by side. */
+#define EACH_OF_FOUR UNROLLED for (int n = 0; n < 4; n++)
+INLINE void decay(vec *x)
 {
-    x = vec_at_least(x, vec_splat(-88));
-    const vec biased = horner(x, vec_splat(1.44269504f), ROUNDER + 127);
-    const vec r = vec_fma(x, vec_splat(1.44269504f), vec_subtract(vec_splat(ROUNDER + 127), biased));
-    return vec_multiply(power_of_two(r), vec_from_bits(ivec_shift_left(bits_of(biased), 23)));
+    vec scale[4], power[4];
+    EACH_OF_FOUR x[n] = vec_at_least(x[n], vec_splat(-88));
+    EACH_OF_FOUR scale[n] = horner(x[n], vec_splat(1.44269504f), ROUNDER + 127);
+    EACH_OF_FOUR x[n] = vec_fma(x[n], vec_splat(1.44269504f), vec_subtract(vec_splat(ROUNDER + 127), scale[n]));
+    EACH_OF_FOUR power[n] = vec_splat(POWER_OF_TWO[0]);
+    UNROLLED for (int term = 1; term < 7; term++) EACH_OF_FOUR power[n] = horner(power[n], x[n], POWER_OF_TWO[term]);
+    EACH_OF_FOUR x[n] = vec_multiply(power[n], vec_from_bits(ivec_shift_left(bits_of(scale[n]), 23)));
 }
 
 /* Moving between rows and panels. */
@@ -183,20 +188,20 @@ INLINE void exponentiate(float *scores, struct patch patch, float *peaks, float 
 {
     for (isize r = 0; r < patch.queries; r += LANES) {
         const vec before = vec_load(peaks + r);
-        vec peak = before, other = before, total = vec_splat(0);
-        for (isize j = 0; 2 * j < patch.keys; j++) { /* from both ends, since each maximum waits for the last */
-            peak = vec_at_least(peak, vec_load(scores + j * PANEL + r));
-            other = vec_at_least(other, vec_load(scores + (patch.keys - 1 - j) * PANEL + r));
+        vec x[4] = {before, before, before, before}, total = vec_splat(0);
+        for (isize j = patch.keys; j % 4; j++) vec_store(scores + j * PANEL + r, vec_splat(-INFINITY));
+        for (isize j = 0; j < patch.keys; j += 4) EACH_OF_FOUR x[n] = vec_at_least(x[n], vec_load(scores + (j + n) * PANEL + r));
+        const vec peak = vec_at_least(vec_at_least(x[0], x[1]), vec_at_least(x[2], x[3]));
+        for (isize j = 0; j < patch.keys; j += 4) {
+            EACH_OF_FOUR x[n] = vec_subtract(vec_load(scores + (j + n) * PANEL + r), peak);
+            decay(x);
+            total = vec_add(total, vec_add(vec_add(x[0], x[1]), vec_add(x[2], x[3])));
+            EACH_OF_FOUR vec_store(scores + (j + n) * PANEL + r, dropout ? vec_multiply(x[n], dropout_factors(dropout, patch, j + n, r)) : x[n]);
         }
-        peak = vec_at_least(peak, other);
-        for (isize j = 0; j < patch.keys; j++) {
-            const vec power = vec_decay(vec_subtract(vec_load(scores + j * PANEL + r), peak));
-            vec_store(scores + j * PANEL + r, dropout ? vec_multiply(power, dropout_factors(dropout, patch, j, r)) : power);
-            total = vec_add(total, power);
-        }
-        const vec shrink = vec_decay(vec_subtract(before, peak));
+        const vec shrink = vec_exp(vec_subtract(before, peak));
         vec_store(peaks + r, peak);
         vec_store(totals + r, vec_fma(vec_load(totals + r), shrink, total));
+        if (lanes_min(shrink) == 1) continue;
         UNROLLED for (isize row = 0; row < rows; row++) vec_store(sums + row * PANEL + r, vec_multiply(vec_load(sums + row * PANEL + r), shrink));
     }
 }
@@ -205,13 +210,17 @@ INLINE void exponentiate(float *scores, struct patch patch, float *peaks, float 
  * slope = exponential * (gradient - mean), where the mean is weighted. The caller has divided both by the total. */
 INLINE void differentiate(float *scores, float *slopes, isize stride, struct patch patch, const float *peaks, const float *means, const struct dropout *dropout)
 {
-    for (isize j = 0; j < patch.keys; j++, scores += stride, slopes += stride) {
-        UNROLLED for (isize r = 0; r < PANEL; r += LANES) {
-            const vec power = vec_decay(vec_at_most(vec_subtract(vec_load(scores + r), vec_load(peaks + r)), vec_splat(0)));
-            const vec kept = dropout ? dropout_factors(dropout, patch, j, r) : vec_splat(1);
-            vec_store(scores + r, vec_multiply(power, kept));
-            vec_store(slopes + r, vec_multiply(power, vec_subtract(vec_multiply(vec_load(slopes + r), kept), vec_load(means + r))));
+    for (isize j = 0; j < patch.keys; j += 2) { /* tiles have filled an even number of rows */
+        vec x[4];
+#define AT(n) ((j + (n) / 2) * stride + (n) % 2 * LANES)
+        EACH_OF_FOUR x[n] = vec_at_most(vec_subtract(vec_load(scores + AT(n)), vec_load(peaks + n % 2 * LANES)), vec_splat(0));
+        decay(x);
+        EACH_OF_FOUR {
+            const vec kept = dropout ? dropout_factors(dropout, patch, j + n / 2, n % 2 * LANES) : vec_splat(1);
+            vec_store(scores + AT(n), vec_multiply(x[n], kept));
+            vec_store(slopes + AT(n), vec_multiply(x[n], vec_subtract(vec_multiply(vec_load(slopes + AT(n)), kept), vec_load(means + n % 2 * LANES))));
         }
+#undef AT
     }
 }
 

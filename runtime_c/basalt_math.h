@@ -126,12 +126,8 @@ INLINE vec vec_erf(vec x)
     return with_sign_of(x, vec_select(vec_below(size, 1), vec_fma(size, p, size), large));
 }
 
-/* 2^r, for |r| <= 1/2. */
-INLINE vec power_of_two(vec r)
-{
-    const vec p = horner(horner(vec_splat(1.5326471e-4f), r, 1.3390806e-3f), r, 9.618506e-3f);
-    return horner(horner(horner(horner(p, r, 0.0555036f), r, 0.24022648f), r, 0.6931472f), r, 1);
-}
+/* The coefficients of 2^r, for |r| <= 1/2, highest first. */
+static const float POWER_OF_TWO[7] = {1.5326471e-4f, 1.3390806e-3f, 9.618506e-3f, 0.0555036f, 0.24022648f, 0.6931472f, 1};
 
 /* The normal distribution's tail beyond t is 2^(a polynomial) for t up to 6. Past that it is under 1e-9, and taken as 0. */
 INLINE vec normal_tail(vec size)
@@ -141,9 +137,11 @@ INLINE vec normal_tail(vec size)
     q = horner(horner(horner(q, t, -0.00032686908f), t, 0.0072884737f), t, -0.052633975f);
     q = horner(horner(horner(q, t, -0.4591689f), t, -1.1511092f), t, -1);
     const vec biased = vec_plus(q, ROUNDER + 127), n = vec_plus(biased, -(ROUNDER + 127)), r = vec_subtract(q, n);
+    vec p = vec_splat(POWER_OF_TWO[0]);
+    UNROLLED for (int term = 1; term < 7; term++) p = horner(p, r, POWER_OF_TWO[term]);
     /* 2^n is in range, so one factor will do. */
     const vec power = vec_from_bits(ivec_shift_left(bits_of(biased), 23));
-    return vec_multiply(power_of_two(r), vec_select(vec_less(vec_splat(6), size), vec_splat(0), power));
+    return vec_multiply(p, vec_select(vec_less(vec_splat(6), size), vec_splat(0), power));
 }
 
 INLINE vec vec_normal_cdf(vec x)

@@ -29,6 +29,15 @@ struct k_block {
     uintptr_t ahead, ahead_step; /* a hint: any address that later tiles will read, and its bytes for each step */
 };
 
+/* One run of no steps. For an initialiser gcc would clear the struct with `rep stos`, which takes as long as a small tile. */
+INLINE struct k_block empty_k_block(void)
+{
+    struct k_block block;
+    block.runs = 1, block.add = 0, block.ahead = block.ahead_step = 0;
+    block.length = block.left_start = block.left_run = block.left_step = block.right_run = block.right_step = block.sums_row = 0;
+    return block;
+}
+
 /* A tile fills the registers, and clang spills its sums if it is free to reorder or unroll the steps. */
 #if defined(__clang__)
 #define NOT_UNROLLED _Pragma("clang loop unroll(disable)")

@@ -13,8 +13,9 @@ from basalt_compile.graph.shapes import Shape
 from basalt_compile.ops import assembly, leaves, views
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.indexing import GATHER
-from basalt_compile.ops.lowered import NARROW, round_between
+from basalt_compile.ops.lowered import FROM_WINOGRAD, NARROW, WIDENING, round_between
 from basalt_compile.ops.quantization import NIBBLES, QUANTIZE, spread
+from basalt_compile.ops.reductions import SUM
 from basalt_compile.passes.access import literal_value
 
 INT8, UINT8, INT16 = map(dtypes.as_dtype, ("int8", "uint8", "int16"))
@@ -116,6 +117,14 @@ def nonzero(zero: Node) -> Node | None:
     return views.reshape(cast(plain, dtypes.INT32), zero.shape) if literal_value(plain) else None
 
 
+def _follows_sums(x: Node, steps: int = 8) -> bool:
+    """Whether `x` is rescaled sums. Those are rounded already, so a reciprocal may stand in for a slow division."""
+    if x.op in (WIDENING, FROM_WINOGRAD, SUM):
+        return True
+    moves = steps > 0 and x.op.family in (Family.ELEMENTWISE, Family.VIEW)
+    return moves and any(_follows_sums(each, steps - 1) for each in x.inputs if each.rank and each.count != 1)
+
+
 def _steps(codes: Node, zero: Node, moved: Node | int, dtype: DType) -> Node:
     """`codes - zero + moved`, in a dtype that holds it. Codes that are being quantised are never stored on the way."""
     if codes.op is not QUANTIZE or any(each.count != 1 for each in codes.inputs[1:]):
@@ -126,7 +135,10 @@ def _steps(codes: Node, zero: Node, moved: Node | int, dtype: DType) -> Node:
     if x.op is assembly.CONCATENATE:
         return x.with_inputs([_steps(codes.with_inputs([part, scale, own]), zero, moved, dtype) for part in x.inputs])
     low, high = (float(bound) - cast(own, x.dtype) for bound in dtypes.extremes(own.dtype))
-    steps, shift = round_between(x / scale, low, high), cast(own, dtypes.INT32) - zero + moved
+    steps, shift = (
+        round_between(x * (1 / scale) if _follows_sums(x) else x / scale, low, high),
+        cast(own, dtypes.INT32) - zero + moved,
+    )
     return NARROW.make(steps + spread(shift, codes.shape), dtype=dtype)
 
 
