@@ -193,14 +193,15 @@ INLINE void vec_store_first(float *to, int live, vec x)
 
 INLINE ivec ivec_gather(const void *from, isize step, int live)
 {
-    ivec whole;
-    if (step == 1 && live == LANES) return memcpy(&whole, from, sizeof whole), whole;
-    LANEWISE(ivec, lane < live ? ((const int32_t *)from)[lane * step] : 0);
+    ivec x = ivec_splat(0);
+    if (step == 1) memcpy(&x, from, 4 * (size_t)live);
+    else EACH_LANE if (lane < live) LANE(x) = ((const int32_t *)from)[lane * step];
+    return x;
 }
 
 INLINE void ivec_scatter(void *to, isize step, int live, ivec x)
 {
-    if (step == 1 && live == LANES) memcpy(to, &x, sizeof x);
+    if (step == 1) memcpy(to, &x, 4 * (size_t)live);
     else EACH_LANE if (lane < live) ((int32_t *)to)[lane * step] = LANE(x);
 }
 

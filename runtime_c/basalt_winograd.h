@@ -5,6 +5,22 @@
 
 #include "basalt_simd.h"
 
+/* sum + x * factor, in whole lanes or in pairs of int16. Integers are exact, so the rest is only for floats. */
+INLINE ivec ivec_add_times(ivec sum, ivec x, int factor) { return ivec_add(sum, ivec_multiply(x, ivec_splat(factor))); }
+
+INLINE ivec pairs_add_times(ivec sum, ivec x, int factor)
+{
+#if SIMD_GNU
+    typedef uint16_t pairs __attribute__((vector_size(4 * LANES)));
+    return (ivec)((pairs)sum + (pairs)x * (uint16_t)factor);
+#else
+    int16_t sums[2 * LANES], terms[2 * LANES];
+    memcpy(sums, &sum, sizeof sum), memcpy(terms, &x, sizeof x);
+    for (int at = 0; at < 2 * LANES; at++) sums[at] = (int16_t)(sums[at] + terms[at] * factor);
+    return memcpy(&sum, sums, sizeof sum), sum;
+#endif
+}
+
 /* Whether each of a tile's windows has at least 2^-16 of its `energy`, the sum of its squares. Each window holds one of
  * four pixels near the centre, so only those are looked at. A pixel of zeros counts as having an energy of 1. */
 INLINE int is_even_tile(float energy, const float *pixels, isize down, isize channels, int side, isize rows, isize columns)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -95,6 +96,7 @@ class Winograd(NamedTuple):
     input: tuple[tuple[float, ...], ...]
     filter: tuple[tuple[float, ...], ...]
     output: tuple[tuple[float, ...], ...]
+    gain: int = 1  # the results are so many times too large
 
 
 def _toom_cook(*points: float) -> Winograd:
@@ -110,6 +112,21 @@ def _toom_cook(*points: float) -> Winograd:
 
 # By the side of a tile of results. These points are exact in binary, and round less than the usual ±1 and ±2.
 WINOGRAD = {2: _toom_cook(0, 1, -1), 4: _toom_cook(0, 0.75, -0.75, 1.5, -1.5)}
+
+
+def _in_integers(*points: int) -> Winograd:
+    """The same with whole numbers: the filter's denominators move to the output, which grows by their common multiple."""
+    real = _toom_cook(*points)
+    scales = [round(1 / next(filter(None, row))) for row in real.filter]
+    taps = tuple(tuple(round(x * scale) for x in row) for row, scale in zip(real.filter, scales, strict=True))
+    outputs = tuple(
+        tuple(x * math.lcm(*scales) // scale for x, scale in zip(row, scales, strict=True)) for row in real.output
+    )
+    return Winograd(real.input, taps, outputs, math.lcm(*scales) ** 2)
+
+
+# Both transforms of 9-bit integers fit in int16: they grow by at most 100 and 49 times.
+INTEGER_WINOGRAD = {2: _in_integers(0, 1, -1), 4: _in_integers(0, 1, -1, 2, -2)}
 
 
 def _transformed(node: Node) -> list[tuple[Shape, DType]]:

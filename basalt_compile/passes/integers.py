@@ -152,10 +152,10 @@ class _Rewriter:
             filters = cast(replace(b, scale=None, dtype=dtypes.INT32).value, dtypes.FLOAT32)
             sums = self.rewritten(CONVOLUTION.expand(centred, filters, **node.attrs), (centred, filters))
             return cast(_scaled(sums, a.scale, scale), node.dtype)
-        if a.codes.dtype == INT16 and scale and a.scale and _fits(1 << 29, taps, a, b) and self.frozen(b.codes):
+        if a.codes.dtype == INT16 and scale and a.scale and self.frozen(b.codes):
             filters = replace(b, scale=None, dtype=dtypes.INT32).value
-            if fourfold := winograd.fourfold_convolution(node, a.codes, filters, self.target):
-                return _scaled(fourfold, a.scale * 0.25, scale)
+            if (found := winograd.integer_convolution(node, a.codes, filters, self.target)) and a.span <= 255:
+                return _scaled(found, a.scale, scale)
         if w.shape[0] == 1 and w.shape[-2] % self.microkernel.depth != 0 and (found := self.along_rows(node, a, b)):
             return found
         return self.rewritten(CONVOLUTION.expand(x, w, **node.attrs), node.inputs)

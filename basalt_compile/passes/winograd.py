@@ -10,14 +10,24 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from basalt_compile.graph import dtypes, sizes
+from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.node import Node
-from basalt_compile.ops import leaves, views
+from basalt_compile.ops import leaves, reference, views
 from basalt_compile.ops import windows as sliding
 from basalt_compile.ops.contraction import CONTRACT, contract
 from basalt_compile.ops.convolution import CONVOLUTION
 from basalt_compile.ops.elementwise import cast
-from basalt_compile.ops.lowered import FROM_WINOGRAD, NARROW, TO_WINOGRAD, WIDENING, WINOGRAD, results_of, round_between
+from basalt_compile.ops.lowered import (
+    FROM_WINOGRAD,
+    INTEGER_WINOGRAD,
+    NARROW,
+    TO_WINOGRAD,
+    WIDENING,
+    WINOGRAD,
+    Winograd,
+    results_of,
+    round_between,
+)
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 from basalt_compile.targets import Target
@@ -50,8 +60,8 @@ def _side(node: Node, target: Target, sides: Iterable[int]) -> int | None:
     return _best_side([batch, *map(sizes.estimate, node.shape[1:-1])], inputs, outputs, sides)
 
 
-def _filters(w: Node, side: int, factor: int = 1) -> Node:
-    spread = leaves.constant(factor * np.kron(WINOGRAD[side].filter, WINOGRAD[side].filter), dtypes.FLOAT32)
+def _filters(w: Node, method: Winograd) -> Node:
+    spread = leaves.constant(np.kron(method.filter, method.filter), dtypes.FLOAT32)
     return contract(spread, views.reshape(w, (9, *w.shape[-2:])), 0, 1)
 
 
@@ -67,13 +77,31 @@ def _convolve(node: Node, x: Node, filters: Node, side: int) -> Node:
     return sliding.crop_sides(FROM_WINOGRAD.make(products, *direct, side=side), tuple((0, more) for more in extra))
 
 
-def fourfold_convolution(node: Node, x: Node, w: Node, target: Target) -> Node | None:
-    """Four times a convolution of integers of 9 bits, exactly, if that saves time. Tiles of 2×2 then fit in int16."""
+def _largest_weight_sum(w: Node) -> float:
+    """The most that the magnitudes of one output's weights add up to, if they are constants."""
+    if any(leaves.is_variable(node) for node in walk.ordered([w])):
+        return 255 * 9 * sizes.estimate(w.shape[-2])
+    return np.abs(reference.evaluate([w], {})[0]).sum((0, 1, 2, 3)).max()
+
+
+def integer_convolution(node: Node, x: Node, w: Node, target: Target) -> Node | None:
+    """The exact sums of a convolution of 9-bit integers, as float32, if that saves time. `x` is int16 and `w` int32.
+
+    Sums may wrap on the way. The odd part of the gain is undone by its inverse modulo 2³², so only the result times
+    the rest, a power of two, must fit in int32.
+    """
     usable = microkernels_for(target, Formats("int16", "int16", "int32"))
-    if not usable or w.shape[-2] % usable[0].depth != 0 or not _side(node, target, [2]):
+    if not usable or w.shape[-2] % usable[0].depth != 0 or not _side(node, target, INTEGER_WINOGRAD):
         return None
-    filters = round_between(_filters(cast(w, dtypes.FLOAT32), 2, 4), -(2**15), 2**15)
-    return _convolve(node, x, NARROW.make(filters, dtype=x.dtype), 2)
+    largest, twos = 255 * _largest_weight_sum(w), {side: x.gain & -x.gain for side, x in INTEGER_WINOGRAD.items()}
+    if not (sides := [side for side in twos if largest * twos[side] < 2**31]) or not (
+        side := _side(node, target, sides)
+    ):
+        return None
+    filters = round_between(_filters(cast(w, dtypes.FLOAT32), INTEGER_WINOGRAD[side]), -(2**15), 2**15)
+    sums = _convolve(node, x, NARROW.make(filters, dtype=x.dtype), side)
+    inverse = np.uint32(pow(INTEGER_WINOGRAD[side].gain // twos[side], -1, 2**32)).view(np.int32)
+    return cast(sums * int(inverse), dtypes.FLOAT32) * (1 / twos[side])
 
 
 def use_winograd(computation: Computation, options: Options) -> Computation:
@@ -84,6 +112,6 @@ def use_winograd(computation: Computation, options: Options) -> Computation:
         if node.op is not CONVOLUTION or node.dtype != dtypes.FLOAT32 or not frozen(node.inputs[1]):
             return node
         side = _side(node, options.target, WINOGRAD)
-        return _convolve(node, node.inputs[0], _filters(node.inputs[1], side), side) if side else node
+        return _convolve(node, node.inputs[0], _filters(node.inputs[1], WINOGRAD[side]), side) if side else node
 
     return computation.rewritten(rule)

@@ -118,12 +118,14 @@ def test_a_network_keeps_its_activations_narrow(target, rng):
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
-def test_winograds_method_is_exact_in_integers(target, rng):
-    x, w = bc.input("x", (1, 190, 13, 16), "uint8"), codes(rng, "int8", 171, 190, 3, 3)
+@pytest.mark.parametrize(("channels", "span"), [(110, 6), (190, 4)])
+def test_winograds_method_is_exact_in_integers(target, channels, span, rng):
+    """With more channels, the sums of large tiles might not fit."""
+    x, w = bc.input("x", (1, channels, 23, 16), "uint8"), codes(rng, "int8", 171, channels, 3, 3)
     w[0], w[1] = -128, 127
     y = bc.conv2d(dequantize(x, 1.0), dequantize(bc.constant(w), 1.0), padding=1)
     function = compiled(TARGETS[target], [x], [y, y])
-    assert len(plans_of(function, Transform)) == 2
+    assert [plan.span for plan in plans_of(function, Transform)] == [span] * 2
     for image in (codes(rng, "uint8", *x.shape), np.full(x.shape, 255, "uint8")):
         check(function, [image])
 

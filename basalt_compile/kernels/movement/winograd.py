@@ -34,7 +34,8 @@ class Transform(Plan):
     nest: Nest
     matrix: tuple[tuple[tuple[int, str], ...], ...]  # for each row, the columns that are not zero, and their values
     span: int
-    channels: str
+    lanes: str  # that a pixel's channels fill
+    together: int  # the channels in a lane
     parts: tuple[Sweep, ...]
 
 
@@ -68,7 +69,8 @@ def plan_transform(site: Site, node: Node) -> Transform:
 
     plane, *tiles, _ = shapes.dense_strides(places.shape)
     planes = Square(size.index(zip(axes, tiles, strict=True)), size(plane * (side + 2)), size(plane))
-    matrix = lowered.WINOGRAD[side].input if inward else lowered.WINOGRAD[side].output
+    method = (lowered.WINOGRAD if others else lowered.INTEGER_WINOGRAD)[side]
+    matrix, together = method.input if inward else method.output, 4 // places.dtype.itemsize
     terms = tuple(tuple((j, spelling.literal(x, places.dtype)) for j, x in enumerate(row) if x) for row in matrix)
     nest = site.nest(axes, sizes.estimate(channels * places.shape[0] * SCALAR_WORK))
     result, pixels = (places, in_image(node.inputs[0])) if inward else (node, in_image(node))
@@ -79,8 +81,9 @@ def plan_transform(site: Site, node: Node) -> Transform:
         nest,
         terms,
         span=side + 2,
-        channels=size(channels),
-        parts=tuple(sweeps(channels, site.target.lanes)),
+        lanes=size(channels // together),
+        together=together,
+        parts=tuple(sweeps(channels // together, site.target.lanes)),
         tasks=nest.tasks,
         work=places.count * SCALAR_WORK,
         flops=places.count * 8,
