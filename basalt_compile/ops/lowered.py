@@ -77,6 +77,9 @@ NARROW = Op(
     infer=lambda x, dtype: (x.shape, dtype),
     reference=lambda x, dtype: x.astype(dtype),
 )
+multiply_add = elementwise(
+    "multiply_add", lambda x, y, z: x * y + z, c="{0} * {1} + {2}", vector="vec_fma({0}, {1}, {2})"
+)
 round_between = elementwise(
     "round_between",
     lambda x, low, high: np.rint(np.fmin(np.fmax(x, low), high)),

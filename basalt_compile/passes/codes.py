@@ -11,9 +11,11 @@ from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.ops import assembly, leaves, views
+from basalt_compile.ops.activations import relu
+from basalt_compile.ops.arithmetic import add, maximum, multiply
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.indexing import GATHER
-from basalt_compile.ops.lowered import FROM_WINOGRAD, NARROW, WIDENING, round_between
+from basalt_compile.ops.lowered import FROM_WINOGRAD, NARROW, WIDENING, multiply_add, round_between
 from basalt_compile.ops.quantization import NIBBLES, QUANTIZE, spread
 from basalt_compile.ops.reductions import SUM
 from basalt_compile.passes.access import literal_value
@@ -125,6 +127,19 @@ def _follows_sums(x: Node, steps: int = 8) -> bool:
     return moves and any(_follows_sums(each, steps - 1) for each in x.inputs if each.rank and each.count != 1)
 
 
+def _times(x: Node, factor: Node, steps: int = 6) -> Node:
+    """`x * factor`, where the factor joins the scales and biases that `x` is made with, which are far fewer."""
+    first, *others = x.inputs or (x,)
+    if steps and x.op in (views.TRANSPOSE, views.RESHAPE):
+        return x.with_inputs([_times(first, factor, steps - 1)])
+    if x.op is multiply and others[0].count != x.count:
+        return first * (others[0] * factor)
+    if not steps or x.op is not add:
+        return x * factor
+    left, right = (_times(term, factor, steps - 1) for term in x.inputs)
+    return multiply_add(*left.inputs, right) if left.op is multiply else left + right
+
+
 def _steps(codes: Node, zero: Node, moved: Node | int, dtype: DType) -> Node:
     """`codes - zero + moved`, in a dtype that holds it. Codes that are being quantised are never stored on the way."""
     if codes.op is not QUANTIZE or any(each.count != 1 for each in codes.inputs[1:]):
@@ -135,8 +150,10 @@ def _steps(codes: Node, zero: Node, moved: Node | int, dtype: DType) -> Node:
     if x.op is assembly.CONCATENATE:
         return x.with_inputs([_steps(codes.with_inputs([part, scale, own]), zero, moved, dtype) for part in x.inputs])
     low, high = (float(bound) - cast(own, x.dtype) for bound in dtypes.extremes(own.dtype))
+    if x.op is relu and (literal_value(unviewed(scale)) or 0) > 0:
+        x, low = x.inputs[0], maximum(low, 0)
     steps, shift = (
-        round_between(x * (1 / scale) if _follows_sums(x) else x / scale, low, high),
+        round_between(_times(x, views.reshape(1 / scale, ())) if _follows_sums(x) else x / scale, low, high),
         cast(own, dtypes.INT32) - zero + moved,
     )
     return NARROW.make(steps + spread(shift, codes.shape), dtype=dtype)
