@@ -118,7 +118,7 @@ WINOGRAD = {2: _toom_cook(0, 1, -1), 4: _toom_cook(0, 0.75, -0.75, 1.5, -1.5)}
 
 
 def _in_integers(*points: int) -> Winograd:
-    """The same with whole numbers: the filter's denominators move to the output, which grows by their common multiple."""
+    """The same in whole numbers: the filter's denominators move to the output, which grows by their multiple."""
     real = _toom_cook(*points)
     scales = [round(1 / next(filter(None, row))) for row in real.filter]
     taps = tuple(tuple(round(x * scale) for x in row) for row, scale in zip(real.filter, scales, strict=True))

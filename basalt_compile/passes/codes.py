@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from basalt_compile.graph import dtypes
+from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Family, Node
@@ -20,7 +20,7 @@ from basalt_compile.ops.quantization import NIBBLES, QUANTIZE, spread
 from basalt_compile.ops.reductions import SUM
 from basalt_compile.passes.access import literal_value
 
-INT8, UINT8, INT16 = map(dtypes.as_dtype, ("int8", "uint8", "int16"))
+INT16 = dtypes.as_dtype("int16")
 
 
 def unviewed(x: Node) -> Node:
@@ -89,11 +89,17 @@ class Coded:
 
     def padded(self, widths: Any, code: Node | None = None) -> Coded | None:
         """Padded with a code, by default the one for zero."""
-        if code is None and self.zero is not None and self.zero.count != 1:
-            return None
         if any(pair != (0, 0) and self.varies_along(range(at, at + 1)) for at, pair in enumerate(widths)):
             return None
-        return replace(self, codes=assembly.pad_constant(self.codes, widths, code or self.zero or 0))
+        codes, fill = self.codes, cast(code or self.zero or leaves.scalar(0, dtypes.INT32), self.codes.dtype)
+        if fill.count == 1:
+            return replace(self, codes=assembly.pad_constant(codes, widths, fill))
+        for axis, pair in enumerate(widths):
+            before, after = (
+                views.broadcast_to(spread(fill, codes.shape), shapes.replaced(codes.shape, axis, n)) for n in pair
+            )
+            codes = assembly.concatenate([part for part in (before, codes, after) if part.shape[axis] != 0], axis)
+        return replace(self, codes=codes)
 
     def stored_as(self, dtype: DType) -> Coded:
         """The same value from codes of another dtype, which take up their zero points if they are wide enough."""
@@ -180,6 +186,8 @@ def _following(values: Node, shape: Shape, node: Node) -> Node | None:
     if any(had not in (1, size) for had, size in zip(values.shape, shape, strict=True)):
         return None
     walk = Layout.dense(values.shape).broadcast(shape).reshaped(node.shape)
-    return walk and views.reshape(
+    if walk is None:
+        return None
+    return views.reshape(
         values, [size if stride != 0 else 1 for size, stride in zip(walk.shape, walk.strides, strict=True)]
     )

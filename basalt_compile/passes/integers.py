@@ -22,7 +22,7 @@ from basalt_compile.ops.quantization import CENTRED, DEQUANTIZE, NIBBLES, QUANTI
 from basalt_compile.ops.windows import WINDOWS, Window, pad_sides, windows
 from basalt_compile.passes import winograd
 from basalt_compile.passes.access import literal_value
-from basalt_compile.passes.codes import INT8, INT16, Coded, nonzero, unviewed
+from basalt_compile.passes.codes import INT16, Coded, nonzero, unviewed
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 from basalt_compile.passes.products import axes_of
@@ -56,7 +56,7 @@ class _Rewriter:
     def decoded(self, node: Node) -> Coded | None:
         """The codes that this node reads, if it does no more than that."""
         codes, *rest = node.inputs
-        if node.op is CAST and codes.dtype != node.dtype == dtypes.FLOAT32 == dtypes.computing(codes.dtype):
+        if node.op is CAST and codes.dtype in dtypes.NARROW_FLOATS and node.dtype == dtypes.FLOAT32:
             return Coded(codes, None, None) if self.frozen(codes) else None
         if node.op is ROUND_ROWS:
             levels = node.attrs["levels"]
@@ -66,7 +66,7 @@ class _Rewriter:
         if node.op not in (CENTRED, DEQUANTIZE) or codes.dtype.itemsize != 1:
             return None
         zero = nonzero(cast(rest[-1], dtypes.INT32))
-        span = 128 if codes.dtype == INT8 and zero is None else 255
+        span = 128 if codes.dtype == dtypes.INT8 and zero is None else 255
         coded = Coded(codes, zero, rest[0] if node.op is DEQUANTIZE else None, node.dtype, span)
         return coded if self.frozen(codes) or unviewed(codes).op is NIBBLES else coded.stored_as(self.storage)
 
@@ -78,7 +78,7 @@ class _Rewriter:
         if not count or not exact or a.varies_along(on_left) or b.varies_along(on_right) or b.span > 255:
             return None
         a = a.stored_as(INT16 if a.codes.dtype == INT16 else self.storage)
-        b = b if b.codes.dtype == INT16 else b.stored_as(INT8)
+        b = b if b.codes.dtype == INT16 else b.stored_as(dtypes.INT8)
         if not (
             rows_of_table := microkernels_for(self.target, Formats(a.codes.dtype.name, b.codes.dtype.name, "int32"))
         ):
@@ -163,29 +163,22 @@ class _Rewriter:
     def along_rows(self, node: Node, a: Coded, b: Coded) -> Node | None:
         """For channels that are not whole steps of the microkernel: each row of a window is one run, padded once."""
         w, window = node.inputs[1], node.attrs["window"]
-        *_, taps, channels, outputs = w.shape
-        if window.dilation[-1] != 1 or not isinstance(channels, int):
-            return None
+        taps, channels, outputs = map(sizes.estimate, w.shape[-3:])
         more = -taps * channels % self.microkernel.depth
+        merged = b.through(views.RESHAPE.make(w, shape=(*w.shape[1:-3], taps * channels, outputs)))
+        right = merged and merged.padded([*[(0, 0)] * (window.rank - 1), (0, more), (0, 0)])
+        if right is None or window.dilation[-1] != 1 or not shapes.is_static(w.shape):
+            return None
         padded = pad_sides(a.codes, node.attrs["padding"], a.zero or 0)
         rows = views.reshape(padded, (*padded.shape[:-2], padded.shape[-2] * channels, 1))
-        rows = assembly.pad_axis(rows, rows.rank - 2, 0, more, a.zero or 0)
-        runs = Window(
+        kernel, stride = (
             (*window.kernel[:-1], taps * channels + more),
             (*window.stride[:-1], window.stride[-1] * channels),
-            window.dilation,
         )
-        patches = views.squeeze(windows(rows, runs), -1)
-        left = Coded(
-            patches, *(each and views.reshape(each, (1,) * patches.rank) for each in (a.zero, a.scale)), a.dtype, a.span
-        )
-        merged = b.through(views.RESHAPE.make(w, shape=(*w.shape[1:-3], taps * channels, outputs)))
-        right = merged and merged.padded(
-            [*[(0, 0)] * (window.rank - 1), (0, more), (0, 0)], leaves.scalar(0, b.codes.dtype)
-        )
-        return right and self.integer_product(
-            CONTRACT.make(left.value, right.value, batch=0, depth=window.rank), left, right
-        )
+        runs = windows(assembly.pad_axis(rows, rows.rank - 2, 0, more), Window(kernel, stride, window.dilation))
+        zero, scale = (each and views.reshape(each, (1,) * (runs.rank - 1)) for each in (a.zero, a.scale))
+        left = replace(a, codes=views.squeeze(runs, -1), zero=zero, scale=scale)
+        return self.integer_product(CONTRACT.make(left.value, right.value, batch=0, depth=window.rank), left, right)
 
     def pooled(self, node: Node) -> Node | None:
         """The lowest code stands in for a maximum's padding."""
@@ -203,7 +196,7 @@ class _Rewriter:
         return value and node.with_inputs([value])
 
     def replacement(self, node: Node) -> Node | None:
-        first, second = (self.coded.get(x) for x in (*node.inputs, None, None)[:2])
+        first, second, *_ = *map(self.coded.get, node.inputs), None, None
         if node.count == 0 or not node.inputs or 0 in (x.count for x in node.inputs):
             return None
         if node.op is CONTRACT and second:

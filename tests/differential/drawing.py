@@ -227,7 +227,11 @@ class Writer:
             return f"bc.cross_entropy({x}, {self.leaf(shape[:-1], 'int64')} % ({shape[-1]}))"
         if self.count((*shape[:-1], shape[-2])) > MAX_ELEMENTS:
             raise bc.ShapeError("too large")
-        return f"bc.attention({x}, {self.like(shape)}, {self.like(shape)}, causal={self.chance(2)})"
+        shared = (*shape[:-3], 1, *shape[-2:]) if len(shape) > 2 and self.chance(3) else shape
+        scores = self.pick([shape[-2:-1], (*shape[:-1], shape[-2])])
+        mask = self.pick([None, None, "bool", "float32"])
+        options = f"causal={self.chance(2)}, mask={mask and self.leaf(scores, mask)}"
+        return f"bc.attention({x}, {self.like(shared)}, {self.like(shared)}, {options})"
 
     def attempt(self, write):
         """Add a line, and the leaves that it needs; or nothing, if the function refuses these operands."""

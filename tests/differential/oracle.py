@@ -20,7 +20,7 @@ EITHER_ZERO = {"max", "min", "maximum", "minimum", "first_max", "sign"}  # of 0.
 EXACT = {
     *("add", "subtract", "multiply", "divide", "sqrt", "negative", "abs", "relu", "where", "cast", "gather"),
     *("floor", "ceil", "trunc", "rint", "floor_divide", "remainder", "fmod", "hash_uniform"),
-    *("bits_as_float32", "bits_as_float64"),
+    *("centred", "nibbles", "bits_as_float32", "bits_as_float64"),
 }
 
 
@@ -41,7 +41,7 @@ def _noisy(node, operands, rng):
     moves = family in (Family.LEAF, Family.VIRTUAL, Family.VIEW, Family.ASSEMBLY, Family.EFFECT)
     if node.dtype.kind != "f" or moves or name in EXACT:
         return reference.apply(node, operands, {})
-    if name.startswith("attention"):
+    if name.startswith("attention") or name == "round_rows":
         stand_ins = [leaves.placeholder("operand", x.shape, x.dtype) for x in node.inputs]
         parts = node.op.expand(*stand_ins, **node.attrs)
         return _evaluate_noisily([parts], dict(zip(stand_ins, operands, strict=True)), rng)[0]

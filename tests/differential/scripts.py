@@ -11,9 +11,13 @@ import numpy as np
 import basalt_compile as bc
 from basalt_compile import ops
 from basalt_compile.frontend.tensor import lift
-from basalt_compile.graph import sizes, walk
+from basalt_compile.graph import dtypes, sizes, walk
 
 LEAVES = ("feed", "constant", "parameter", "state")
+QUANTISING = {
+    name: lift(getattr(ops.quantization, name)) for name in ("quantize", "dequantize", "centred", "round_rows")
+}
+QUANTISING["nibbles"] = lift(lambda packed: ops.quantization.NIBBLES.make(packed))
 SPECIAL = [np.inf, -np.inf, np.nan, 0.0, -0.0, 1.0, -1.0, 1e-40, 100.0, -100.0]
 
 
@@ -21,7 +25,7 @@ def random_array(seed, shape, dtype, special):
     rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
-    if dtype.kind == "f":
+    if dtypes.is_float(dtype):
         usual, rare = rng.standard_normal(shape), SPECIAL
     else:
         usual, rare = (
@@ -41,6 +45,7 @@ class Build:
         self.names = {"bc": bc, "np": np, "ops": ops, "lift": lift, "max": sizes.maximum}
         self.names |= {name: getattr(self, name) for name in ("dimension", "output", "gradients", "update")}
         self.names |= {kind: lambda *args, kind=kind, **more: self.leaf(kind, *args, **more) for kind in LEAVES}
+        self.names |= QUANTISING
         self.run(script)
 
     def run(self, script):

@@ -9,10 +9,11 @@ import random
 import pytest
 
 from basalt_compile import passes
-from basalt_compile.targets import TARGETS
+from basalt_compile.targets import ALL_TARGETS, TARGETS
 from tests.differential.checking import faults, shrunk
 from tests.differential.drawing import draw_scripts, large_products
 from tests.differential.networks import draw_networks, eager_to_chain
+from tests.differential.quantised import quantised_layers
 
 GRAPHS_PER_FUNCTION = 25
 GRAPHS = int(os.environ.get("BASALT_RANDOM_GRAPHS", 600 if os.environ.get("CI") else 200))
@@ -41,6 +42,12 @@ def test_random_graphs_match_their_references(seed):
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_large_products_match_their_references(seed):
     check(draw_scripts(seed, 5, large_products), options_for(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS[: max(len(SEEDS) // 4, len(ALL_TARGETS))])
+def test_quantised_layers_match_their_references(seed):
+    target = list(ALL_TARGETS.values())[seed % len(ALL_TARGETS)]
+    check(draw_scripts(seed, 8, quantised_layers), options_for(seed) | {"target": target})
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])

@@ -5,18 +5,16 @@ import pytest
 
 import basalt_compile as bc
 from basalt_compile import program
-from basalt_compile.frontend.tensor import lift
 from basalt_compile.kernels.loop.planner import LoopNest
 from basalt_compile.kernels.movement.winograd import Transform
 from basalt_compile.kernels.product.plans import Product
-from basalt_compile.ops import quantization, reference
+from basalt_compile.ops import reference
 from basalt_compile.targets import ALL_TARGETS, TARGETS
+from tests.differential.scripts import QUANTISING
 from tests.support import plans_of
 
 each_target = pytest.mark.parametrize("target", ALL_TARGETS.values(), ids=ALL_TARGETS)
-centred, quantize, dequantize, round_rows = map(
-    lift, (quantization.centred, quantization.quantize, quantization.dequantize, quantization.round_rows)
-)
+quantize, dequantize, centred, round_rows, unpacked = QUANTISING.values()
 
 
 def codes(rng, dtype, *shape):
@@ -80,7 +78,7 @@ def test_convolutions_are_exact(target, rng):
         )
 
     outputs = [
-        conv(x[:, :3], (19, 3, 3, 3), stride=2, padding=1),
+        conv(x[:, :3], (19, 3, 3, 3), zeros=True, stride=2, padding=1),
         conv(x, (33, 6, 1, 1), zeros=True),
         conv(x, (8, 3, 3, 2), zeros=True, groups=2, padding=2, dilation=2),
         conv(x, (6, 1, 3, 3), zeros=True, groups=6, padding=1),
@@ -144,9 +142,7 @@ def test_rows_that_are_rounded_at_run_time(target, rng):
 
 def narrow_weights(rng, columns, depth):
     """Each is [columns, depth], with the bits of a weight."""
-    nibbles = lift(lambda packed: quantization.NIBBLES.make(packed))(
-        bc.constant(codes(rng, "uint8", columns, depth // 2))
-    )
+    nibbles = unpacked(bc.constant(codes(rng, "uint8", columns, depth // 2)))
     scales = rng.normal(size=(columns, depth // 32))
     yield dequantize(nibbles, scales, np.uint8(8)), 4
     yield dequantize(nibbles, scales, rng.integers(0, 16, scales.shape, "uint8")), 4
@@ -158,6 +154,7 @@ def narrow_weights(rng, columns, depth):
         ),
         16,
     )
+    yield bc.constant(rng.normal(size=(columns, depth)), "bfloat16").astype("f"), 16
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
@@ -175,7 +172,7 @@ def test_convolutions_and_gradients_of_narrow_weights(rng):
     x, image = bc.input("x", (7, 608)), bc.input("image", (1, 70, 9, 9))
     slopes = [bc.grad(bc.tanh(x @ w.T / 1e4).sum(), x) for w, _ in narrow_weights(rng, 100, 608)]
     function = bc.compile([x, image], [*slopes, bc.conv2d(image, weights(rng, 50, 70, 3, 3), padding=1)])
-    assert prepared_bytes(function) < 100 * 608 * 5 * 4 / 2  # half of one float32 copy, for both directions
+    assert prepared_bytes(function) < 100 * 608 * 6 * 4 / 2  # half of one float32 copy, for both directions
     check(function, [rng.standard_normal(each.shape, "f") for each in (x, image)], rtol=1e-5)
 
 

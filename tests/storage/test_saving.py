@@ -106,7 +106,7 @@ def test_every_primitive_but_the_compilers_own_has_a_rule():
         op for module in (lowered, loops) for op in vars(module).values() if any(op is each for each in OPS.values())
     }
     assert {op for op in OPS.values() if not op.valid} <= internal
-    assert not any(op.valid for op in (lowered.PACK, lowered.TILED, lowered.PREPARED, loops.CLOSED_LOOP))
+    assert not any(op.valid for op in (lowered.PACK, lowered.PRODUCT, lowered.PREPARED, loops.CLOSED_LOOP))
 
 
 KILLED = """
