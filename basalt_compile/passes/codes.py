@@ -95,10 +95,11 @@ class Coded:
         if fill.count == 1:
             return replace(self, codes=assembly.pad_constant(codes, widths, fill))
         for axis, pair in enumerate(widths):
+            lengths = (shapes.replaced(codes.shape, axis, width) for width in pair)
             before, after = (
-                views.broadcast_to(spread(fill, codes.shape), shapes.replaced(codes.shape, axis, n)) for n in pair
+                [views.broadcast_to(spread(fill, each), each)] if 0 not in each else [] for each in lengths
             )
-            codes = assembly.concatenate([part for part in (before, codes, after) if part.shape[axis] != 0], axis)
+            codes = assembly.concatenate([*before, codes, *after], axis)
         return replace(self, codes=codes)
 
     def stored_as(self, dtype: DType) -> Coded:

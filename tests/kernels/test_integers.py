@@ -172,7 +172,8 @@ def test_convolutions_and_gradients_of_narrow_weights(rng):
     x, image = bc.input("x", (7, 608)), bc.input("image", (1, 70, 9, 9))
     slopes = [bc.grad(bc.tanh(x @ w.T / 1e4).sum(), x) for w, _ in narrow_weights(rng, 100, 608)]
     function = bc.compile([x, image], [*slopes, bc.conv2d(image, weights(rng, 50, 70, 3, 3), padding=1)])
-    assert prepared_bytes(function) < 100 * 608 * 6 * 4 / 2  # half of one float32 copy, for both directions
+    bits = sum(bits for _, bits in narrow_weights(rng, 100, 608))
+    assert prepared_bytes(function) < 2 * 100 * 608 * bits / 8  # a narrow copy for each direction
     check(function, [rng.standard_normal(each.shape, "f") for each in (x, image)], rtol=1e-5)
 
 
