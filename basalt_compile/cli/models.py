@@ -18,6 +18,7 @@ from basalt_compile.frontend.specification import Specification
 from basalt_compile.graph import validation
 from basalt_compile.graph.shapes import Requirement
 from basalt_compile.native.context import check_threads
+from basalt_compile.targets import ALL_TARGETS
 
 Model = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A file that Basalt saved, an .onnx file, or a .pt2 file.")
@@ -28,7 +29,7 @@ MaxDims = Annotated[
     typer.Option("--max-dim", metavar="NAME=SIZE", help="The largest size of a dimension that stays an argument."),
 ]
 Method = Annotated[str | None, typer.Option(help="What to take of a saved estimator; by default, predict.")]
-Target = Annotated[str, typer.Option(help="portable, avx2, avx512, neon or native.")]
+Target = Annotated[str, typer.Option(help=f"native, {', '.join(ALL_TARGETS)}.")]
 Threads = Annotated[int | None, typer.Option(help="How many threads; by default, one for each CPU.")]
 ExportThreads = Annotated[int, typer.Option(help="Above 1, the export's calls take a pool of threads.")]
 

@@ -5,9 +5,11 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import basalt_compile as bc
+from basalt_compile import nn
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.targets import TARGETS
 from tests.exporting import models
@@ -78,7 +80,7 @@ def test_loops_statistics_and_trees_are_as_clean(tmp_path):
 @pytest.mark.parametrize(
     ("target", "threads", "compiler"), [("native", 3, "clang"), ("native", 1, "gcc"), ("portable", 1, "gcc")]
 )
-def test_chains_and_fitted_tiles_are_as_clean(tmp_path, target, threads, compiler):
+def test_chains_and_specialised_tiles_are_as_clean(tmp_path, target, threads, compiler):
     options = {"target": target, "threads": threads, "max_dims": {"batch": 3}}
     folder = bc.export(models.larger_than_cache(), tmp_path, name="large", **options)
     assert "slot * " in (folder / "large.c").read_text()
@@ -98,18 +100,50 @@ def test_portable_code_uses_whatever_vectors_the_flags_allow(tmp_path):
         self_test(folder, *STRICT, "-O2", "-mavx2", "-mfma", compiler=needs_program("clang"))
 
 
-def test_strips_are_strict_c99(tmp_path):
-    if "#define __AVX2__ " not in toolchain().macros:
-        pytest.skip("needs a CPU with AVX2")
-    x = bc.input("x", ("batch", 70))
-    result = bc.relu(x @ models.weight(70, 128)) @ models.weight(128, 75)
-    optimizer = bc.optim.SGD(bc.Graph([x], result).parameters(), lr=0.01)
-    step = bc.compile([x], [(result * result).mean(), result], optimizer=optimizer)
-    folder = step.export(tmp_path, name="relu", target="avx2", max_dims={"batch": 70})
-    assert "uint64_t needed =" in (folder / "relu.c").read_text()
-    self_test(folder, *STRICT, "-O0", "-march=native", "-DBASALT_PLAIN_C")
-    for compiler in ("gcc", "clang"):
-        self_test(folder, *STRICT, "-O3", "-march=native", compiler=needs_program(compiler))
+def narrow_and_attending():
+    """Integer products with and without Winograd's method, narrow weights, and attention with its gradients."""
+    x, rng = bc.input("x", ("batch", 3, 12, 12)), np.random.default_rng(0)
+    layers = [nn.Conv2d(3, 128, 3, padding=1), nn.ReLU(), nn.Conv2d(128, 128, 3, padding=1, groups=128), nn.ReLU()]
+    layers += [
+        nn.Conv2d(128, 130, 3, padding=1),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(130, 8, 1),
+        nn.Flatten(),
+        nn.Linear(288, 21),
+    ]
+    graph = bc.Graph([x], nn.Sequential(*layers)(x))
+    q, mask = bc.input("q", ("batch", 2, 50, 9)), rng.random((50, 50)) < 0.8
+    y = bc.attention(q, q[:, :1], q[:, 1:] * 2, mask=mask, causal=True)
+    return {
+        "codes": bc.compile(bc.quantize(graph, rng.standard_normal((8, 3, 12, 12), "f"))),
+        "nibbles": bc.compile(bc.quantize(graph, weights="int4")),
+        "attend": bc.compile([q], [y, bc.grad((y * y).sum(), q)]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("target", "compiler", "flags"),
+    [
+        ("native", "gcc", "-O1 -march=native -fsanitize=address,undefined -fno-sanitize-recover=all"),
+        ("native", "clang", "-O2 -march=native"),
+        ("native", "gcc", "-O0 -march=native -DBASALT_PLAIN_C"),
+        ("neon", "aarch64-linux-gnu-gcc", "-O2 -static"),
+        ("neondot", "aarch64-linux-gnu-gcc", "-O2 -static -march=armv8.2-a+dotprod"),
+        ("portable", "arm-none-eabi-gcc", ""),
+    ],
+)
+def test_integers_and_attention_on_each_cpu(tmp_path, target, compiler, flags):
+    emulator = [needs_program("qemu-aarch64"), "-cpu", "max"] if "neon" in target else []
+    needs_program(compiler)
+    folder = bc.export(narrow_and_attending(), tmp_path, name="narrow", target=target, max_dims={"batch": 2})
+    if target == "portable":
+        done = on_cortex_m4(folder)
+        assert "narrow: passed" in done.stdout + done.stderr
+        return
+    self_test(folder, *STRICT, *flags.split(), compiler=compiler, emulator=emulator)
+    if emulator:
+        instruction = "sdot" if target == "neondot" else "sadalp"
+        assert instruction in succeed("aarch64-linux-gnu-objdump", "-d", "self_test", cwd=folder)
 
 
 def test_c99_without_gnu_vectors(folder):
