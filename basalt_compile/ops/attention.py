@@ -66,7 +66,8 @@ def scores_shape(q: Node, k: Node) -> Shape:
 
 def _by_group(x: Node, k: Node) -> Node:
     """[..., heads, queries, n], with the queries of all the heads that share one of `k` as one matrix."""
-    return views.reshape(x, (*k.shape[:-2], x.shape[-3] // k.shape[-3] * x.shape[-2], x.shape[-1]))
+    group = 1 if x.shape[-3] == k.shape[-3] else x.shape[-3] // k.shape[-3]
+    return views.reshape(x, (*k.shape[:-2], group * x.shape[-2], x.shape[-1]))
 
 
 def _times(x: Node, shared: Node) -> Node:

@@ -12,7 +12,7 @@ from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.ops import assembly, leaves, views
 from basalt_compile.ops.activations import relu
-from basalt_compile.ops.arithmetic import add, maximum, multiply
+from basalt_compile.ops.arithmetic import add, multiply
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.indexing import GATHER
 from basalt_compile.ops.lowered import FROM_WINOGRAD, NARROW, WIDENING, multiply_add, round_between
@@ -134,36 +134,35 @@ def _follows_sums(x: Node, steps: int = 8) -> bool:
     return moves and any(_follows_sums(each, steps - 1) for each in x.inputs if each.rank and each.count != 1)
 
 
-def _times(x: Node, factor: Node, steps: int = 6) -> Node:
-    """`x * factor`, where the factor joins the scales and biases that `x` is made with, which are far fewer."""
-    first, *others = x.inputs or (x,)
+def _folded(x: Node, factor: Node, steps: int = 6) -> Node | None:
+    """`x * factor`, if the factor can join the scales and biases that `x` is made with, which are far fewer."""
     if steps and x.op in (views.TRANSPOSE, views.RESHAPE):
-        return x.with_inputs([_times(first, factor, steps - 1)])
-    if x.op is multiply and others[0].count != x.count:
-        return first * (others[0] * factor)
+        inner = _folded(x.inputs[0], factor, steps - 1)
+        return inner and x.with_inputs([inner])
+    if x.op is multiply and x.inputs[1].count != x.count:
+        return x.inputs[0] * (x.inputs[1] * factor)
     if not steps or x.op is not add:
-        return x * factor
-    left, right = (_times(term, factor, steps - 1) for term in x.inputs)
-    return multiply_add(*left.inputs, right) if left.op is multiply else left + right
+        return None
+    left, right = (term * factor if term.count != x.count else _folded(term, factor, steps - 1) for term in x.inputs)
+    return left and right and (multiply_add(*left.inputs, right) if left.op is multiply else left + right)
 
 
 def _steps(codes: Node, zero: Node, moved: Node | int, dtype: DType) -> Node:
     """`codes - zero + moved`, in a dtype that holds it. Codes that are being quantised are never stored on the way."""
-    if codes.op is not QUANTIZE or any(each.count != 1 for each in codes.inputs[1:]):
+    if codes.op is not QUANTIZE or any(each.count != 1 for each in (*codes.inputs[1:], zero)):
         if codes.dtype == dtype:
             return codes
         return NARROW.make(cast(codes, dtypes.INT32) - spread(zero - moved, codes.shape), dtype=dtype)
-    x, scale, own = codes.inputs
+    (x, scale, own), (lowest, highest) = codes.inputs, dtypes.extremes(codes.dtype)
     if x.op is assembly.CONCATENATE:
         return x.with_inputs([_steps(codes.with_inputs([part, scale, own]), zero, moved, dtype) for part in x.inputs])
-    low, high = (float(bound) - cast(own, x.dtype) for bound in dtypes.extremes(own.dtype))
-    if x.op is relu and (literal_value(unviewed(scale)) or 0) > 0:
-        x, low = x.inputs[0], maximum(low, 0)
-    steps, shift = (
-        round_between(_times(x, views.reshape(1 / scale, ())) if _follows_sums(x) else x / scale, low, high),
-        cast(own, dtypes.INT32) - zero + moved,
-    )
-    return NARROW.make(steps + spread(shift, codes.shape), dtype=dtype)
+    ordinary = 1e-20 < (literal_value(unviewed(scale)) or 0) < 1e20
+    if ordinary and x.op is relu and literal_value(unviewed(own)) == lowest:
+        x = x.inputs[0]
+    factor = views.reshape(1 / scale, ())
+    x = (_folded(x, factor) or x * factor) if ordinary and _follows_sums(x) else x / scale
+    steps = round_between(x, float(lowest) - cast(own, x.dtype), float(highest) - cast(own, x.dtype))
+    return NARROW.make(steps + (cast(own, dtypes.INT32) - zero + moved), dtype=dtype)
 
 
 def _following(values: Node, shape: Shape, node: Node) -> Node | None:
@@ -177,7 +176,7 @@ def _following(values: Node, shape: Shape, node: Node) -> Node | None:
     if node.op in (GATHER, views.SLICE):
         axis, rest = node.attrs["axis"], node.inputs[1:]
         if values.shape[axis] == 1:
-            return views.reshape(values, (*values.shape[:axis], *[1] * (node.rank - values.rank), *values.shape[axis:]))
+            return views.reshape(values, shapes.replaced(values.shape, axis, *[1] * (node.rank - values.rank + 1)))
         return node.with_inputs([values, *rest]) if values.shape[axis] == shape[axis] else None
     if node.op not in (views.RESHAPE, views.ASSUME):
         return None

@@ -31,8 +31,8 @@ from basalt_compile.targets.microkernels import WEIGHT_FORMATS, Formats, integer
 EXACT_IN_FLOAT32 = 1 << 24
 
 
-def _fits(limit: int, depth: Size, a: Coded, b: Coded) -> bool:
-    return isinstance(depth, int) and depth * a.span * b.span < limit
+def _fits(limit: int, depth: Size, largest_term: int) -> bool:
+    return isinstance(depth, int) and depth * largest_term < limit
 
 
 def _scaled(sums: Node, *scales: Node | None) -> Node:
@@ -74,7 +74,7 @@ class _Rewriter:
         """Σ (a - p)(b - q) = Σ ab - p Σ b - q (Σ a - depth p). A sum that wraps on the way is right in the end."""
         (batch, rows, depth, columns), count = axes_of(node), node.attrs["depth"]
         on_left, on_right = range(a.codes.rank - count, a.codes.rank), range(len(batch), len(batch) + count)
-        exact = node.dtype == dtypes.INT32 or _fits(1 << 31, sizes.product(depth), a, b)
+        exact = node.dtype == dtypes.INT32 or _fits(1 << 31, sizes.product(depth), a.span * b.span)
         if not count or not exact or a.varies_along(on_left) or b.varies_along(on_right) or b.span > 255:
             return None
         a = a.stored_as(INT16 if a.codes.dtype == INT16 else self.storage)
@@ -95,7 +95,7 @@ class _Rewriter:
             return quantization.spread(views.reshape(x, shape), node.shape)
 
         def total(x: Coded, axes: range) -> Node:
-            short = _fits(EXACT_IN_FLOAT32, sizes.product(depth), x, replace(x, span=1))  # and so in vectors
+            short = _fits(EXACT_IN_FLOAT32, sizes.product(depth), max(x.span, 255))  # and so in vectors
             terms = cast(cast(x.codes, dtypes.INT32), dtypes.FLOAT32 if short else dtypes.INT32)
             return cast(reductions.SUM.make(terms, axes=tuple(axes)), dtypes.INT32)
 
@@ -145,7 +145,7 @@ class _Rewriter:
         x, w = node.inputs
         taps, outputs = sizes.product(w.shape[1:-1]), (w.shape[0], *[1] * (w.rank - 2), w.shape[-1])
         scale = b.scale and views.reshape(views.broadcast_to(quantization.spread(b.scale, outputs), outputs), (-1,))
-        if is_depthwise(w) and _fits(EXACT_IN_FLOAT32, taps, a, b):
+        if is_depthwise(w) and _fits(EXACT_IN_FLOAT32, taps, a.span * b.span):
             # Such sums are exact in float32 too, whose vectors take no more instructions.
             centred = self.value(replace(a, scale=None, dtype=dtypes.FLOAT32))
             assert centred is not None
@@ -191,6 +191,9 @@ class _Rewriter:
         )
         if x is None or not x.are_integers or not (x.scale and (literal_value(unviewed(x.scale)) or 0) > 0):
             return None
+        window, widths = patches.attrs.get("window"), [width for pair in pad.attrs["widths"] for width in pair]
+        if not window or max(window.dilation) > 1 or not shapes.is_static(widths) or max(widths) >= min(window.kernel):
+            return None  # some window may be all padding
         padded = x.padded(pad.attrs["widths"], leaves.scalar(dtypes.extremes(x.codes.dtype)[0], x.codes.dtype))
         value = self.value(padded and padded.through(patches))
         return value and node.with_inputs([value])

@@ -103,6 +103,12 @@ def test_blocks_that_a_mask_hides_are_never_read(hidden, rng):
         np.testing.assert_array_equal(got, expected)
 
 
+def test_no_heads():
+    q = bc.input("q", (0, 5, 4))
+    results = bc.compile([q], [bc.attention(q, q, q), bc.softmax(q @ q.swapaxes(1, 2)) @ q])(np.zeros(q.shape))
+    assert [y.shape for y in results] == [q.shape] * 2
+
+
 def test_huge_scores_and_nan(rng):
     q, k, v, _ = operands(queries=20, keys=130)
     function = bc.compile([q, k, v], bc.attention(q, k, v, mask=np.arange(130) != 5))

@@ -1,10 +1,12 @@
 """Products of codes are exact on every target, also where all codes are at their limits; narrow weights stay narrow."""
 
+import re
+
 import numpy as np
 import pytest
 
 import basalt_compile as bc
-from basalt_compile import program
+from basalt_compile import nn, program
 from basalt_compile.kernels.loop.planner import LoopNest
 from basalt_compile.kernels.movement.winograd import Transform
 from basalt_compile.kernels.product.plans import Product
@@ -32,7 +34,7 @@ def check(function, arrays, rtol=0):
     feeds = {x._node: array for x, array in zip(function.graph.inputs, arrays, strict=True)}
     wanted = reference.evaluate([y._node for y in function.graph.outputs], feeds)
     for index, (got, expected) in enumerate(zip(function(*arrays), wanted, strict=True)):
-        atol = rtol * np.nanmax(np.abs(expected), initial=0)
+        atol = rtol * np.abs(expected[np.isfinite(expected)], dtype=float).max(initial=0)
         np.testing.assert_allclose(got, expected, rtol=0, atol=atol, err_msg=f"output {index}", strict=True)
 
 
@@ -115,6 +117,24 @@ def test_a_network_keeps_its_activations_narrow(target, rng):
     check(function, [rng.normal(0, 3, x.shape)], rtol=1e-6)
 
 
+@pytest.mark.parametrize("target", ["avx2", "avxvnni"])
+def test_shortcuts_keep_the_meaning_at_their_edges(target, rng):
+    x, index, deep = bc.input("x", (4, 6)), bc.input("index", (), "int64"), bc.input("deep", (1, 130_001), "int8")
+    joined, big = quantize(bc.concatenate([x, -x], 1), 0.1, np.int8(0)), bc.input("big", (4,))
+    outputs = [
+        dequantize(joined, 0.1, np.int8([[3, -9]])),
+        dequantize(joined, 0.1, np.arange(12, dtype="int8")),
+        weights(rng, 9, 5).T[index],
+        centred(deep) @ centred(bc.constant(codes(rng, "int8", 130_001, 2)), np.int8(3)),
+        quantize(x.sum(1) * 0 + (big + 0.25) + -big, 0.01, np.int8(0)),
+        quantize(x.sum(1) * 0, 1e-40, np.int8(0)),
+        quantize(bc.relu(bc.sqrt(x)), 0.1, np.int8(5)),
+        bc.max_pool2d(rounded(x[None, None, :2, :2]), 2, stride=1, padding=1, dilation=3),
+    ]
+    function = compiled(ALL_TARGETS[target], [x, index, deep, big], outputs)
+    check(function, [rng.normal(size=x.shape), 2, rng.integers(100, 128, deep.shape), [3e6] * 4])
+
+
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 @pytest.mark.parametrize(("channels", "span"), [(110, 6), (190, 4)])
 def test_winograds_method_is_exact_in_integers(target, channels, span, rng):
@@ -181,3 +201,17 @@ def test_convolutions_and_gradients_of_narrow_weights(rng):
 def test_every_float16_is_widened_exactly(target):
     x, values = bc.input("x", ("n",), "float16"), np.arange(1 << 16, dtype="uint16").view("float16")
     np.testing.assert_array_equal(compiled(target, [x], x.astype("float32"))(values), values.astype("float32"))
+
+
+@pytest.mark.parametrize("target", ["portable", "avx2"])
+def test_an_export_holds_a_byte_for_each_weight(target, tmp_path, rng):
+    x = bc.input("x", (1, 8, 12, 12))
+    layers = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(3200, 48))
+    graph = bc.Graph([x], layers(x))
+
+    def exported_bytes(model, name):
+        folder = bc.compile(model).export(tmp_path, name=name, target=target)
+        return int(re.search(r"_WEIGHTS_BYTES \D*(\d+)", (folder / f"{name}.h").read_text())[1])
+
+    small = bc.quantize(graph, rng.standard_normal((8, 8, 12, 12), "f"))
+    assert exported_bytes(small, "small") < 0.26 * exported_bytes(graph, "large")
