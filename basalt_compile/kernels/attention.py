@@ -176,7 +176,9 @@ def plan_forward(site: Site, node: Node) -> Forward:
     item, head, block = site.size.digits("task", counts)
     first = site.size.index([(block, panels * it.panel)])
     key_tiles, value_tiles = it.by_rows(it.x.k), it.by_columns(it.x.v, it.panel)
-    rest = it.queries % it.panel
+    # A backward kernel must find the same scores again, to the bit, and it has only tiles.
+    loads = (access.source for phase in site.schedule.phases for group in phase for access in group.loads())
+    rest = 0 if statistics in loads else it.queries % it.panel
     return Forward(
         tasks=sizes.product(counts),
         work=it.multiply_adds(it.depth + it.width + SOFTMAX_WORK),

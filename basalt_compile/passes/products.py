@@ -185,9 +185,9 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
 def _packed(flat: Node, method: Method, batch: int, depth: int) -> Node:
     """In a panel, the elements of one step of a column lie together, and two codes of 4 bits share a byte."""
     width, together = method.microkernel.columns, method.microkernel.depth
-    *leading, length, columns = flat.shape
+    *outer, columns = flat.shape
     if together > 1:
-        steps = (*leading, length // together)
+        steps = (*outer[:-1], outer[-1] // together)
         flat = views.swapaxes(views.reshape(flat, (*steps, together, columns)), -1, -2)
         flat, width = views.reshape(flat, (*steps, columns * together)), width * together
     if method.weights and method.weights.bits == 4:

@@ -36,6 +36,13 @@ def _shaken(x, scale, rng):
     return np.where(np.isfinite(x) & (scale != 0), moved, x).astype(x.dtype)
 
 
+def _as_streamed(value, operands, rng):
+    """Attention's kernel takes subnormal weights as zero, and need not multiply a weight of zero by a NaN."""
+    largest = np.prod([np.abs(x[np.isfinite(x)], dtype=float).max(initial=1) for x in operands if x.dtype.kind == "f"])
+    moved = value + largest * np.finfo(value.dtype).tiny * rng.uniform(-1, 1, value.shape)
+    return np.where(~np.isfinite(value) & (rng.random(value.shape) < 0.5), 0, moved).astype(value.dtype)
+
+
 def _noisy(node, operands, rng):
     name, family = node.op.name, node.op.family
     moves = family in (Family.LEAF, Family.VIRTUAL, Family.VIEW, Family.ASSEMBLY, Family.EFFECT)
@@ -44,7 +51,8 @@ def _noisy(node, operands, rng):
     if name.startswith("attention") or name == "round_rows":
         stand_ins = [leaves.placeholder("operand", x.shape, x.dtype) for x in node.inputs]
         parts = node.op.expand(*stand_ins, **node.attrs)
-        return _evaluate_noisily([parts], dict(zip(stand_ins, operands, strict=True)), rng)[0]
+        value = _evaluate_noisily([parts], dict(zip(stand_ins, operands, strict=True)), rng)[0]
+        return value if name == "round_rows" else _as_streamed(value, operands, rng)
     if name in ("softmax", "log_softmax", "normalize"):
         operands = [_shaken(x, x, rng) for x in operands]
     value = scale = reference.apply(node, operands, {})

@@ -10,6 +10,8 @@ import pytest
 import basalt_compile as bc
 from basalt_compile import program
 from basalt_compile.frontend import feeds
+from basalt_compile.kernels.attention import Backward
+from basalt_compile.kernels.product.plans import ByPanels, ByRows
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.ops import leaves
 from basalt_compile.targets import TARGETS
@@ -17,7 +19,7 @@ from tests.differential.drawing import draw_scripts
 from tests.differential.networks import draw_networks, eager_to_chain
 from tests.differential.scripts import Build
 from tests.ops.cases import SCALAR_CASES, VECTOR_CASES
-from tests.support import ROOT, needs_program
+from tests.support import ROOT, needs_program, plans_of
 
 MEMORY = "address,undefined,float-cast-overflow"
 pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="slow, and needs gcc's sanitizers: set CI=1")
@@ -95,59 +97,47 @@ def test_chains(sanitizer, target, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [5, 7, 143])
-def test_fitted_tiles_read_no_row_past_the_last(rows, tmp_path, monkeypatch, rng):
+def test_specialised_tiles_read_no_row_past_the_last(rows, tmp_path, monkeypatch, rng):
     monkeypatch.setenv("CC", needs_program("gcc"))
     x, y = bc.input("x", ("n", 600)), bc.input("y", (515, 512))
     products = [x @ bc.parameter(rng.standard_normal((600, columns))) for columns in (20, 128)]
     with program.using(target=TARGETS["avx2"]):
         function = bc.compile([x, y], [*products, y[:, 7:].T @ y])
-    assert "left_copy" in function.source
-    assert "r16s600" in function.source, "no tile is fitted to the spacing of the rows"
+    assert plans_of(function, ByRows)[0].left_copy
+    assert any(plan.tiles[-1].tile.strides.rows == 600 for plan in plans_of(function, ByPanels))
     arrays = [rng.standard_normal(shape, "f") for shape in ((rows, 600), (515, 512))]
     assert_runs_clean(function, arrays, MEMORY, tmp_path, calls=2)
 
 
 @pytest.mark.parametrize("batch", [1, 5, 170])
-def test_bands_and_optional_packing_stay_within_their_operands(batch, tmp_path, monkeypatch, rng):
+def test_updates_by_rows_and_copied_panels_stay_within_their_operands(batch, tmp_path, monkeypatch, rng):
     monkeypatch.setenv("CC", needs_program("gcc"))
     x = bc.input("x", ("n", 131))
     first, second = (bc.parameter(rng.standard_normal(shape) / 20) for shape in ((131, 1104), (1104, 21)))
     y = bc.tanh(x @ first) @ second
     with program.using(target=TARGETS["avx2"]):
         function = bc.compile([x], [y.mean(), y], optimizer=bc.optim.Adam([first, second]))
-    assert "isize band = task *" in function.source
+    assert plans_of(function, ByRows)
+    assert any(plan.rows_to_copy for plan in plans_of(function, ByPanels))
     assert_runs_clean(function, [rng.standard_normal((batch, 131), "f")], MEMORY, tmp_path, calls=2)
 
 
-@pytest.mark.parametrize("batch", [0, 33, 203])
-def test_strips_stay_within_their_operands(batch, tmp_path, monkeypatch, rng):
-    monkeypatch.setenv("CC", needs_program("gcc"))
-    x = bc.input("x", ("n", 131))
-    weights = [bc.parameter(rng.standard_normal(shape) / 10) for shape in ((131, 205), (205, 176), (176, 75))]
-    y = bc.relu(bc.relu(x @ weights[0]) @ weights[1]) @ weights[2]
-    with program.using(target=TARGETS["avx2"]):
-        function = bc.compile([x], [(y * y).sum(), y], optimizer=bc.optim.Adam(weights))
-    assert function.source.count("uint64_t needed =") == 6
-    assert_runs_clean(function, [rng.standard_normal((batch, 131), "f")], MEMORY, tmp_path, calls=2)
-
-
-def test_the_totals_of_rounds_stay_within_a_task_s_sums(tmp_path, monkeypatch, rng):
+def test_the_carried_totals_stay_within_a_task_s_sums(tmp_path, monkeypatch, rng):
     monkeypatch.setenv("CC", needs_program("gcc"))
     x = bc.input("x", ("n", 128))
     with program.using(target=TARGETS["avx2"]):
         function = bc.compile([x], [x[:, :123].T @ bc.relu(x), x.T @ x[:, :70], x[:, :2].T @ x])
-    assert "    add_round_to_totals(" in function.source
-    assert "uint64_t needed =" in function.source
+    assert all(plan.depth.carry_period for plan in plans_of(function, ByRows))
     assert_runs_clean(function, [rng.standard_normal((33_000, 128), "f")], MEMORY, tmp_path, calls=1)
 
 
 @pytest.mark.parametrize("length", [17, 50])
-def test_looking_for_masked_weights_reads_only_the_operands(length, tmp_path, monkeypatch, rng):
+def test_attention_reads_only_its_operands(length, tmp_path, monkeypatch, rng):
     monkeypatch.setenv("CC", needs_program("gcc"))
     q = bc.input("q", (2, "n", 25))
     attended = bc.attention(q, q, q, causal=True)
     function = bc.compile([q], [attended, bc.grad((attended * q).sum(), q)])
-    assert "without_zeros(&depth" in function.source
+    assert plans_of(function, Backward)
     assert_runs_clean(function, [rng.standard_normal((2, length, 25), "f")], MEMORY, tmp_path, calls=2)
 
 

@@ -54,6 +54,7 @@ def test_a_step_of_any_size_is_finite_or_changes_nothing(name, rng):
     for size in (1, 1e-30, 1e7):
         step(x * size, slope * size)
     step(x[:0], slope[:0])
+    weight.assign(rng.normal(size=(WIDE, WIDE)))  # or else the loss may overflow too
     with refused(lambda: everything(step), "gradient is not finite"):
         step(x * 1e20, slope * 1e20)
     outcomes = set()
