@@ -106,7 +106,7 @@ def choose_tiles(
     choices = []
     for width, height in itertools.product(widths, heights):
         limits = height * (height < heights[-1]), width * (width < widths[-1])
-        part = replace(microkernel, rows=height, columns=width, slowdown=1)
+        part = replace(microkernel, rows=height, columns=width)
         if strides is None or any(limits):
             steps = part.ways
             tile = Tile(part, nested, steps, steps > 1, min(prefetch_every, 1), Strides())

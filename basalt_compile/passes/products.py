@@ -34,6 +34,7 @@ ROWS_TO_PACK = 2.5  # for each column of a panel: with fewer, a copy costs more 
 DEPTH_TO_HALVE = 4  # steps for each row: the weight must outweigh the result, which is then written twice
 HALVED_WEIGHT_BYTES = 1 << 18  # a smaller one moves between cores in less time than another kernel takes
 SHALLOW = 64  # steps: so few rows of the right operand stay in cache, however far apart they are
+SHALLOW_INTEGERS = 192  # elements
 CACHE_LINE = 64
 
 Panels = Literal["packed", "in place", "copied"]
@@ -47,7 +48,7 @@ class Method:
     # The right operand's panels are packed beforehand, read where they lie, or copied by each task that has many rows.
     panels: Panels
     prefetches: bool  # each panel, while the one before it is used
-    by_rows: bool  # for a left operand of which each step is a row, as the batch is in a weight's gradient
+    by_rows: bool  # mostly for a left operand of which each step is a row, as in a weight's gradient
     # If the panels are narrow, each task expands them: their format, and their zero point if they have only one.
     weights: WeightFormat | None = None
     zero: int | None = 0
@@ -162,7 +163,8 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
     if node.op is EXPANDING:
         return Method(microkernel, "packed", False, False, WEIGHT_FORMATS[node.attrs["format"]], node.attrs["zero"])
     if microkernel.depth > 1:
-        panels, transposed = "packed", False
+        # A shallow product of integers takes as long over its epilogue, which is quicker along whole rows.
+        panels, transposed = "packed", len(steps.shape) == 1 and sizes.estimate(depth) <= SHALLOW_INTEGERS
     elif loadable and (small or sizes.estimate(columns) <= microkernel.columns):
         panels = "in place"
     elif frozen or not loadable:

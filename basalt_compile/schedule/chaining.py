@@ -196,6 +196,9 @@ def find_chains(
     graph: nx.DiGraph[Group], kept: Collection[Node], state: Collection[Node], target: Target
 ) -> list[Chain]:
     """Chains that can each run without a break. `kept` must be stored whole, and what writes `state` stays apart."""
+    if target.minimises == "time":  # codes are so small that computing some twice costs more than moving them
+        stored = (member.node for group in graph for member in group.stored)
+        state = {*state, *(node for node in stored if node.dtype.kind in "iu" and node.dtype.itemsize <= 2)}
     return list(_Finder(graph, kept, state, target.cache_bytes).chains())
 
 

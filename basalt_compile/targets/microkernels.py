@@ -42,7 +42,6 @@ class Microkernel:
     lanes: int  # a tile at the right edge may be narrower, by multiples of this
     instructions: Instructions
     depth: int = 1  # the elements of the depth in one step. They are adjacent in both operands
-    slowdown: float = 1  # against what `cycles` would otherwise expect
     registers_across: int = 0  # if not 0, it goes across its columns so many registers at a time, and has no edges
     template: str = "microkernel"
 
@@ -63,7 +62,7 @@ class Microkernel:
             return max(self.rows * vectors, 8) + 0.25 * (self.rows + vectors) if vectors else 0
 
         whole, rest = divmod(-(-columns // self.lanes), self.columns // self.lanes)
-        return self.slowdown * (whole * step(self.columns // self.lanes) + step(rest)) / self.rows
+        return (whole * step(self.columns // self.lanes) + step(rest)) / self.rows
 
 
 FLOAT32 = Formats("float32", "float32", "float32")
@@ -130,7 +129,6 @@ MICROKERNELS = [
     Microkernel(FLOAT32, ("avx512f",), 8, 32, 16, VECTORS),
     Microkernel(FLOAT32, ("avx512f",), 8, 16, 16, ONE_VECTOR),
     Microkernel(FLOAT32, ("avx2",), 6, 16, 8, VECTORS),
-    Microkernel(FLOAT32, ("avx2",), 4, 24, 8, VECTORS, slowdown=1.1),
     Microkernel(FLOAT32, ("avx2",), 8, 8, 8, ONE_VECTOR),
     Microkernel(FLOAT32, ("neon",), 8, 12, 4, VECTORS),
     Microkernel(FLOAT32, ("neon",), 6, 16, 4, VECTORS),

@@ -9,7 +9,7 @@ import numpy as np
 
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family
-from basalt_compile.ops import leaves, reference
+from basalt_compile.ops import attention, leaves, reference
 
 NOISE_ULP = 4
 MARGIN = 4  # times the spread
@@ -36,6 +36,18 @@ def _shaken(x, scale, rng):
     return np.where(np.isfinite(x) & (scale != 0), moved, x).astype(x.dtype)
 
 
+def _from_mean(node, operands, rng):
+    """The backward kernel finds the weights' mean gradient from the result, so it rounds apart from their gradients."""
+    if node.attrs.get("of") not in ("q", "k"):
+        return 0
+    (g, q, k, v, *rest), attrs = operands, {name: value for name, value in node.attrs.items() if name != "of"}
+    result = attention.ATTENTION.reference(q, k, np.abs(v), *rest, **attrs)
+    error = _noise((np.abs(g) * result).sum(-1, keepdims=True).astype(g.dtype), rng) * attrs["scale"]
+    if node.attrs["of"] == "q":
+        return (error * attention.ATTENTION.reference(q, k, k, *rest, **attrs)).astype(g.dtype)
+    return node.op.reference(error * q, q, k, k, *rest, of="v", **attrs).astype(g.dtype)
+
+
 def _as_streamed(value, operands, rng):
     """Attention's kernel takes subnormal weights as zero, and need not multiply a weight of zero by a NaN."""
     largest = np.prod([np.abs(x[np.isfinite(x)], dtype=float).max(initial=1) for x in operands if x.dtype.kind == "f"])
@@ -52,7 +64,7 @@ def _noisy(node, operands, rng):
         stand_ins = [leaves.placeholder("operand", x.shape, x.dtype) for x in node.inputs]
         parts = node.op.expand(*stand_ins, **node.attrs)
         value = _evaluate_noisily([parts], dict(zip(stand_ins, operands, strict=True)), rng)[0]
-        return value if name == "round_rows" else _as_streamed(value, operands, rng)
+        return value if name == "round_rows" else _as_streamed(value + _from_mean(node, operands, rng), operands, rng)
     if name in ("softmax", "log_softmax", "normalize"):
         operands = [_shaken(x, x, rng) for x in operands]
     value = scale = reference.apply(node, operands, {})

@@ -18,7 +18,7 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels import spelling
 from basalt_compile.kernels.loop import spills
 from basalt_compile.kernels.plan import Loop, Nest, Plan
-from basalt_compile.kernels.site import TASK_WORK, Site
+from basalt_compile.kernels.site import Site
 from basalt_compile.kernels.statements import (
     Block,
     Definitions,
@@ -35,8 +35,7 @@ from basalt_compile.ops.reductions import PROD, SUM, Reduction
 from basalt_compile.schedule.groups import Geometry, Member
 
 SUM_BLOCK = 256  # steps of a float32 sum between moves into double
-SLOW = 8  # cycles: a dearer operation has a long chain of steps, each of which waits for the last
-MAX_COPIES = 4  # reductions of neighbouring columns or rows that run side by side, to hide their latency
+MAX_COPIES = 4  # reductions of neighbouring columns that run side by side, to hide their latency
 MAX_ABREAST = 8  # neighbouring windows that share their loads
 MAX_TAPS = 5  # a run of so few steps is written out
 
@@ -249,16 +248,8 @@ class _Planner:
 
     def copies(self) -> int:
         """How many reductions to run side by side along the last parallel axis, since each waits on itself."""
-        if not (self.parallel and self.run_axes and self.lanes > 1):
-            return 1
-        if not self.along_rows:
-            return _side_by_side(self.axes[-1] // self.lanes, MAX_COPIES) if len(self.group.members) <= 14 else 1
-        # A softmax over one row mostly waits: for exp, and between its stages for the folds across lanes.
-        slow = any(member.cost >= SLOW for member in self.full.values()) and len(self.full) <= 16
-        row_bytes = sizes.estimate(self.geometry.run) * dtypes.FLOAT32.itemsize
-        near = 2 * MAX_COPIES * row_bytes <= self.site.target.cache_bytes  # the rows that it reads, and those it writes
-        many = sizes.estimate(self.group.count) >= TASK_WORK and sizes.estimate(self.axes[self.parallel[-1]]) >= 16
-        return MAX_COPIES if slow and near and many else 1
+        down_columns = self.run_axes and not self.along_rows and self.lanes > 1 and len(self.group.members) <= 14
+        return _side_by_side(self.axes[-1] // self.lanes, MAX_COPIES) if down_columns else 1
 
     def plan(self) -> LoopNest:
         abreast, work = self.abreast(), step_work(self.group, self.lanes)

@@ -66,7 +66,6 @@ class Blocking(NamedTuple):
 
     rows: int
     columns: int
-    downward: bool = False  # consecutive tasks go down the rows, so threads share out the columns
 
 
 def tall_blocks(tile: Microkernel, extents: Extents, room: int, single: bool) -> Blocking:
@@ -81,17 +80,13 @@ def tall_blocks(tile: Microkernel, extents: Extents, room: int, single: bool) ->
     def height(blocks: int) -> int:
         return round_up(-(-rows // blocks), tile.rows)
 
-    # Threads that share out rows read what they wrote themselves in the last kernel, which is worth some rereading.
-    downward = depth * columns > rows * (depth + columns)
-
     def too_few(blocks: int) -> bool:
         count = stack * -(-rows // height(blocks))
-        shared = count * across if downward else count
-        return count * across < ENOUGH_TASKS or (shared % 2 == 1 and shared < 3 * ENOUGH_TASKS)
+        return count * across < ENOUGH_TASKS or (count % 2 == 1 and count < 3 * ENOUGH_TASKS)
 
     while too_few(down) and height(down) > 2 * tile.rows and height(down + 1) * width * depth >= TASK_WORK:
         down += 1
-    return Blocking(height(down), width, downward)
+    return Blocking(height(down), width)
 
 
 def wide_blocks(tile: Microkernel, extents: Extents, room: int, widest: int, single: bool, tasks: int) -> Blocking:

@@ -102,7 +102,7 @@ class _Planner:
             ("row", sizes.ceil_divide(self.height, block.rows)),
             ("column", sizes.ceil_divide(self.columns, block.columns)),
         ]
-        counts = {"matrix": self.stack, "line": self.lines, **dict(reversed(sides) if block.downward else sides)}
+        counts = {"matrix": self.stack, "line": self.lines, **dict(sides)}
         digits = dict(zip(counts, size.digits("task", list(counts.values())), strict=True))
         end_row = size.index([(digits["line"], self.height)], self.height)
         constants = {"matrix": digits["matrix"]} if self.stack != 1 else {}
