@@ -33,6 +33,7 @@ from basalt_compile.ops import assembly, effects, leaves, slicing, views
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.passes.computation import Computation
 from basalt_compile.passes.effects import choose_mode
+from basalt_compile.passes.recognition import recognise_attention
 
 RATE, ROWS, FAILED = -3, -2, -1  # places in the vector
 
@@ -67,7 +68,7 @@ class DataParallel:
     def __init__(self, graph: Graph, optimizer: Optimizing, comm: Any) -> None:
         self.graph, self.optimizer, self.training = graph, optimizer, True
         self._inputs = inputs = graph._input_nodes
-        loss, statistics = _without_statistics(inputs, choose_mode(graph._output_nodes, True)[0])
+        loss, statistics = _without_statistics(inputs, recognise_attention(choose_mode(graph._output_nodes, True))[0])
         summary, self._counts = Summary(loss, _rows(inputs)), None
         if summary.counts:
             counts = [*summary.counts, leaves.scalar(_rows(inputs), dtypes.FLOAT64)]
