@@ -4,147 +4,145 @@ import copyreg
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from basalt_compile import nn, optim
-from basalt_compile.errors import (
-    BasaltError,
-    ClosedError,
-    CompileError,
-    ErrorCode,
-    GraphError,
-    OutOfMemoryError,
-    ParameterError,
-    ShapeError,
-    UnsupportedError,
-)
-from basalt_compile.facade import Activation, Basalt, OptimizerKind
-from basalt_compile.frontend.function import Function, compile
-from basalt_compile.frontend.functions import (
-    abs,
-    add,
-    all,
-    any,
-    arange,
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    argmax,
-    argmin,
-    argsort,
-    attention,
-    avg_pool2d,
-    bce_with_logits,
-    broadcast_to,
-    ceil,
-    clip,
-    concatenate,
-    conv1d,
-    conv2d,
-    conv_transpose2d,
-    cos,
-    cosh,
-    cross_entropy,
-    cumsum,
-    divide,
-    dropout,
-    einsum,
-    equal,
-    erf,
-    exp,
-    expand_dims,
-    expm1,
-    flip,
-    floor,
-    floor_divide,
-    full,
-    gelu,
-    grad,
-    greater,
-    greater_equal,
-    group_norm,
-    isfinite,
-    isinf,
-    isnan,
-    l1_loss,
-    layer_norm,
-    leaky_relu,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    log10,
-    log_softmax,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    logsumexp,
-    matmul,
-    max,
-    max_pool2d,
-    maximum,
-    mean,
-    min,
-    minimum,
-    moveaxis,
-    mse,
-    multiply,
-    negative,
-    not_equal,
-    ones_like,
-    pad,
-    power,
-    prod,
-    reciprocal,
-    relu,
-    remainder,
-    repeat,
-    reshape,
-    round,
-    sigmoid,
-    sign,
-    silu,
-    sin,
-    sinh,
-    smooth_l1_loss,
-    softmax,
-    softplus,
-    sort,
-    split,
-    sqrt,
-    square,
-    squeeze,
-    stack,
-    std,
-    stop_gradient,
-    subtract,
-    sum,
-    swapaxes,
-    take,
-    take_along_axis,
-    tan,
-    tanh,
-    tile,
-    top_k,
-    transpose,
-    tril,
-    triu,
-    var,
-    where,
-    zeros_like,
-)
-from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.leaves import constant, input, parameter, seed, state
-from basalt_compile.frontend.session import Session
-from basalt_compile.frontend.tensor import Tensor
-
 if TYPE_CHECKING:
-    from basalt_compile import distributed, metrics, ml, onnx_backend, sql
+    from basalt_compile import distributed, metrics, ml, nn, onnx_backend, optim, sql
+    from basalt_compile.errors import (
+        BasaltError,
+        ClosedError,
+        CompileError,
+        ErrorCode,
+        GraphError,
+        OutOfMemoryError,
+        ParameterError,
+        ShapeError,
+        UnsupportedError,
+    )
+    from basalt_compile.facade import Activation, Basalt, OptimizerKind
     from basalt_compile.frontend.exporting import export
+    from basalt_compile.frontend.function import Function, compile
+    from basalt_compile.frontend.functions import (
+        abs,
+        add,
+        all,
+        any,
+        arange,
+        arccos,
+        arccosh,
+        arcsin,
+        arcsinh,
+        arctan,
+        arctan2,
+        arctanh,
+        argmax,
+        argmin,
+        argsort,
+        attention,
+        avg_pool2d,
+        bce_with_logits,
+        broadcast_to,
+        ceil,
+        clip,
+        concatenate,
+        conv1d,
+        conv2d,
+        conv_transpose2d,
+        cos,
+        cosh,
+        cross_entropy,
+        cumsum,
+        divide,
+        dropout,
+        einsum,
+        equal,
+        erf,
+        exp,
+        expand_dims,
+        expm1,
+        flip,
+        floor,
+        floor_divide,
+        full,
+        gelu,
+        grad,
+        greater,
+        greater_equal,
+        group_norm,
+        isfinite,
+        isinf,
+        isnan,
+        l1_loss,
+        layer_norm,
+        leaky_relu,
+        less,
+        less_equal,
+        log,
+        log1p,
+        log2,
+        log10,
+        log_softmax,
+        logical_and,
+        logical_not,
+        logical_or,
+        logical_xor,
+        logsumexp,
+        matmul,
+        max,
+        max_pool2d,
+        maximum,
+        mean,
+        min,
+        minimum,
+        moveaxis,
+        mse,
+        multiply,
+        negative,
+        not_equal,
+        ones_like,
+        pad,
+        power,
+        prod,
+        reciprocal,
+        relu,
+        remainder,
+        repeat,
+        reshape,
+        round,
+        sigmoid,
+        sign,
+        silu,
+        sin,
+        sinh,
+        smooth_l1_loss,
+        softmax,
+        softplus,
+        sort,
+        split,
+        sqrt,
+        square,
+        squeeze,
+        stack,
+        std,
+        stop_gradient,
+        subtract,
+        sum,
+        swapaxes,
+        take,
+        take_along_axis,
+        tan,
+        tanh,
+        tile,
+        top_k,
+        transpose,
+        tril,
+        triu,
+        var,
+        where,
+        zeros_like,
+    )
+    from basalt_compile.frontend.graph import Graph
+    from basalt_compile.frontend.leaves import constant, input, parameter, seed, state
+    from basalt_compile.frontend.session import Session
+    from basalt_compile.frontend.tensor import Tensor
     from basalt_compile.importers import copy_to_torch, from_onnx, from_torch
     from basalt_compile.ml.importing import from_sklearn
     from basalt_compile.quantizing import quantize
@@ -153,38 +151,51 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# These are imported on first use, so that a program that only compiles graphs starts quickly.
-_LAZY_MODULES = ("distributed", "metrics", "ml", "onnx_backend", "sql")
-_LAZY_FUNCTIONS = {
-    "export": "frontend.exporting",
-    "fit": "training",
-    "copy_to_torch": "importers",
-    "from_onnx": "importers",
-    "from_torch": "importers",
-    "from_sklearn": "ml.importing",
-    "load": "saving",
-    "quantize": "quantizing",
-    "save": "saving",
+# Each name is imported on first use. One that is in neither of these tables is in `frontend.functions`.
+_PACKAGES = ("distributed", "metrics", "ml", "nn", "onnx_backend", "optim", "sql")
+_HOMES = {
+    "errors": "BasaltError ClosedError CompileError ErrorCode GraphError OutOfMemoryError ParameterError ShapeError "
+    "UnsupportedError",
+    "facade": "Activation Basalt OptimizerKind",
+    "frontend.exporting": "export",
+    "frontend.function": "Function compile",
+    "frontend.graph": "Graph",
+    "frontend.leaves": "constant input parameter seed state",
+    "frontend.session": "Session",
+    "frontend.tensor": "Tensor",
+    "importers": "copy_to_torch from_onnx from_torch",
+    "ml.importing": "from_sklearn",
+    "quantizing": "quantize",
+    "saving": "load save",
+    "training": "fit",
 }
 
+if not TYPE_CHECKING:  # a type checker that saw this would accept any name
 
-def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name in _LAZY_FUNCTIONS:
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _pickle_as_saved()
+        if name in _PACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        home = next((home for home, names in _HOMES.items() if name in names.split()), "frontend.functions")
+        value = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        globals()[name] = value
+        return value
 
 
-def _pickled(model: Graph | Function) -> Any:
+def _pickle_as_saved() -> None:
     """Graphs and functions pickle and deep-copy through the saved format."""
-    from basalt_compile import saving
+    from basalt_compile.frontend.function import Function
+    from basalt_compile.frontend.graph import Graph
 
-    return saving.pickled(model)
+    for kind in (Graph, Function):
+        copyreg.pickle(kind, lambda model: importlib.import_module(f"{__name__}.saving").pickled(model))
 
 
-copyreg.pickle(Graph, _pickled)
-copyreg.pickle(Function, _pickled)
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Activation",

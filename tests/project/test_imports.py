@@ -1,7 +1,9 @@
 import ast
+import importlib
 
 import networkx as nx
 
+import basalt_compile as bc
 from tests.support import ROOT
 
 
@@ -29,3 +31,13 @@ def test_no_modules_import_each_other_in_a_circle():
                 imports.add_edge(module, source)
     assert imports.has_edge("basalt_compile.ops.assembly", "basalt_compile.ops.views")
     assert [group for group in nx.strongly_connected_components(imports) if len(group) > 1] == []
+
+
+def test_type_checkers_see_the_names_that_programs_get():
+    tree = ast.parse((ROOT / "basalt_compile/__init__.py").read_text(encoding="utf-8"))
+    block = next(node for node in tree.body if isinstance(node, ast.If))
+    homes = {alias.name: line.module for line in block.body for alias in line.names}
+    assert sorted(homes) == sorted(bc.__all__)
+    assert all(getattr(bc, name) is getattr(importlib.import_module(home), name) for name, home in homes.items())
+    assert set(homes) <= set(dir(bc))
+    assert not hasattr(bc, "lift")
