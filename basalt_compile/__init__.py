@@ -143,7 +143,7 @@ if TYPE_CHECKING:
     from basalt_compile.frontend.leaves import constant, input, parameter, seed, state
     from basalt_compile.frontend.session import Session
     from basalt_compile.frontend.tensor import Tensor
-    from basalt_compile.importers import copy_to_torch, from_onnx, from_torch
+    from basalt_compile.importers import copy_to_torch, from_onnx, from_tflite, from_torch
     from basalt_compile.ml.importing import from_sklearn
     from basalt_compile.quantizing import quantize
     from basalt_compile.saving import load, save
@@ -163,7 +163,7 @@ _HOMES = {
     "frontend.leaves": "constant input parameter seed state",
     "frontend.session": "Session",
     "frontend.tensor": "Tensor",
-    "importers": "copy_to_torch from_onnx from_torch",
+    "importers": "copy_to_torch from_onnx from_tflite from_torch",
     "ml.importing": "from_sklearn",
     "quantizing": "quantize",
     "saving": "load save",
@@ -262,6 +262,7 @@ __all__ = [
     "floor_divide",
     "from_onnx",
     "from_sklearn",
+    "from_tflite",
     "from_torch",
     "full",
     "gelu",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +21,7 @@ from basalt_compile.native.context import check_threads
 from basalt_compile.targets import ALL_TARGETS
 
 Model = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A file that Basalt saved, an .onnx file, or a .pt2 file.")
+    Path, typer.Argument(metavar="MODEL", help="A file that Basalt saved, or an .onnx, .tflite or .pt2 file.")
 ]
 Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="Fix a named dimension.")]
 MaxDims = Annotated[
@@ -32,6 +32,8 @@ Method = Annotated[str | None, typer.Option(help="What to take of a saved estima
 Target = Annotated[str, typer.Option(help=f"native, {', '.join(ALL_TARGETS)}.")]
 Threads = Annotated[int | None, typer.Option(help="How many threads; by default, one for each CPU.")]
 ExportThreads = Annotated[int, typer.Option(help="Above 1, the export's calls take a pool of threads.")]
+
+SIZED_ON_IMPORT: dict[str, Callable[..., Graph]] = {".onnx": importers.from_onnx, ".tflite": importers.from_tflite}
 
 
 def is_onnx(path: Path) -> bool:
@@ -62,15 +64,16 @@ def load(
     """A model, as a function that is built if the command calls it."""
     dims = sizes_of(dim, "--dim")
     if not path.is_file():
-        raise ParameterError(f"{path} is not a file: give a model that Basalt saved, an .onnx file, or a .pt2 file")
+        raise ParameterError(f"{path} is not a file: give a model that Basalt saved, or an .onnx, .tflite or .pt2 file")
     read = importers.from_torch if path.suffix.lower() == ".pt2" else saving.load
-    model = importers.from_onnx(path, dims=dims) if is_onnx(path) else read(path)
+    sized = SIZED_ON_IMPORT.get(path.suffix.lower())
+    model = sized(path, dims=dims) if sized else read(path)
     if not isinstance(model, Graph | Function):
         model = model.to_graph(method=method or "predict")
     elif method:
         raise ParameterError(f"--method is for a saved estimator, but {path} is not one")
     specification = model._specification if isinstance(model, Function) else Specification.of(model)
-    if dims and not is_onnx(path):
+    if dims and not sized:
         _check_known(dims, validation.input_dimensions(specification.computation.inputs), "--dim")
         specification = specification.with_dims(dims)
     if threads is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from basalt_compile.errors import import_extra
 from basalt_compile.frontend.graph import Graph
 
-__all__ = ["copy_to_torch", "from_onnx", "from_torch"]
+__all__ = ["copy_to_torch", "from_onnx", "from_tflite", "from_torch"]
 
 
 def _chosen(trainable: Any) -> bool | Sequence[str]:
@@ -33,6 +33,18 @@ def from_onnx(
     from basalt_compile.importers.onnx import loading, model
 
     return model.convert(loading.load(path_or_proto), dims or {}, constants or {}, _chosen(trainable))
+
+
+def from_tflite(path: Any, *, dims: Mapping[str, int] | None = None, trainable: bool | Sequence[str] = False) -> Graph:
+    """The graph of a TensorFlow Lite model, given as a path or as its bytes.
+
+    Inputs and outputs keep the file's dtypes and layout. A free first axis is named `batch`, and stays a run-time size
+    unless `dims` fixes it. `trainable` turns all float weights, or those that it names, into parameters.
+    """
+    import_extra("tflite", "tflite")
+    from basalt_compile.importers.tflite import model, reading
+
+    return model.convert(reading.read(path), dims or {}, _chosen(trainable))
 
 
 def from_torch(

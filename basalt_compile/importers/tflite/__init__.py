@@ -1,0 +1,1 @@
+"""TensorFlow Lite models, converted operator by operator onto `ops/`."""
