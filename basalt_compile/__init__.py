@@ -1,6 +1,5 @@
 """Basalt compiles a tensor graph, or its whole training step, into one fast C program."""
 
-import copyreg
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -175,22 +174,12 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any name
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        _pickle_as_saved()
         if name in _PACKAGES:
             return importlib.import_module(f"{__name__}.{name}")
         home = next((home for home, names in _HOMES.items() if name in names.split()), "frontend.functions")
         value = getattr(importlib.import_module(f"{__name__}.{home}"), name)
         globals()[name] = value
         return value
-
-
-def _pickle_as_saved() -> None:
-    """Graphs and functions pickle and deep-copy through the saved format."""
-    from basalt_compile.frontend.function import Function
-    from basalt_compile.frontend.graph import Graph
-
-    for kind in (Graph, Function):
-        copyreg.pickle(kind, lambda model: importlib.import_module(f"{__name__}.saving").pickled(model))
 
 
 def __dir__() -> list[str]:

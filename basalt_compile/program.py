@@ -1,4 +1,7 @@
-"""The pipeline: a computation in, C out, and from that something callable."""
+"""The pipeline: a computation in, C out, and from that something callable.
+
+The stages that only generating needs are imported then, with networkx and jinja2: a warm start does without them.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +11,30 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from basalt_compile import autodiff, passes
-from basalt_compile.codegen.module import Module, Routine
+from basalt_compile import autodiff, passes, progress
 from basalt_compile.errors import BasaltError, ErrorCode, GraphError, OutOfMemoryError, ShapeError
+from basalt_compile.folders import cache_folder
 from basalt_compile.graph import sizes, validation, walk
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
-from basalt_compile.native import cache
+from basalt_compile.native import cache, paging
 from basalt_compile.native.context import Context, common_context, current, resolve_threads
 from basalt_compile.native.cpus import usable_cpus
-from basalt_compile.native.library import PREPARE, RUN, Library, ffi, runtime
+from basalt_compile.native.library import PREPARE, RUN, Library, ffi, loading_runtime, runtime
+from basalt_compile.native.manifests import Key, Manifest, Slot, Workspace
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.native.variable import Variable
 from basalt_compile.ops import leaves
 from basalt_compile.ops.lowered import PREPARED
 from basalt_compile.passes.computation import Computation, Options
-from basalt_compile.schedule import Schedule, schedule
-from basalt_compile.schedule.memory import aligned
+
+if TYPE_CHECKING:
+    from basalt_compile.codegen.module import Module, Routine
+    from basalt_compile.schedule import Schedule
 
 _overrides: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar("overrides", default=None)
 
@@ -66,12 +72,19 @@ class Program:
 
 def _scheduled(computation: Computation, options: Options) -> tuple[Schedule | None, Schedule]:
     """What depends only on frozen values, if anything does, and the call."""
+    from basalt_compile.schedule import schedule
+
+    progress.report("rewriting the graph")
     validation.validate(computation.inputs, computation.roots)
     preparation, call = passes.lower(computation, options)
+    progress.report("scheduling kernels")
     return schedule(preparation, options) if preparation.updates else None, schedule(call, options)
 
 
 def _program(run: Schedule, prepare: Schedule | None, options: Options, flush: bool) -> Program:
+    from basalt_compile.codegen.module import Module
+
+    progress.report("writing C")
     module = Module(options.target)
     routines = module.add(RUN, run, flush=flush), module.add(PREPARE, prepare) if prepare else None
     return Program(module, *routines, module.source())
@@ -90,6 +103,8 @@ def generate_together(
 
     The module has no `prepare`. The programs that come last compute, once, what it would.
     """
+    from basalt_compile.codegen.module import Module
+
     module, routines, preparations = Module(options.target, exported=False), [], []
     for index, (computation, flush) in enumerate(computations):
         preparation, call = _scheduled(computation, options)
@@ -97,6 +112,34 @@ def generate_together(
         if preparation:
             preparations.append(_program(preparation, None, options, flush=False))
     return module, routines, preparations
+
+
+def _built(program: Program) -> Manifest:
+    """Compile a program's C, and describe it."""
+    from basalt_compile.schedule.memory import ALIGNMENT, aligned
+
+    call, preparation = program.run.schedule, program.prepare.schedule if program.prepare else None
+    computation, numbers = call.computation, {temporary: index for index, temporary in enumerate(call.memory.below)}
+    written = {variable for variable, _ in computation.updates}
+    sources = set(walk.ordered(preparation.computation.roots) if preparation else ())
+
+    def content(node: Node) -> Variable | leaves.Data | int:
+        if node.op is PREPARED:
+            return aligned(sizes.evaluate(node.count, {}) * node.dtype.itemsize)
+        return node.attrs["variable" if leaves.is_variable(node) else "data"]
+
+    temporaries = [(each.bytes, [numbers[other] for other in lower]) for each, lower in call.memory.below.items()]
+    return Manifest(
+        entry=cache.build(program.source, lambda: program.module.units(usable_cpus())).name,
+        dimensions=program.run.dimensions,
+        requirements=computation.requirements,
+        checks=[(check.code, check.message) for check in computation.checks],
+        outputs=[(node.shape, node.dtype) for node in computation.outputs],
+        varying=validation.varying_tensors(computation.roots),
+        slots=[Slot(content(node), node in written, node in sources) for node in program.module.stored],
+        workspace=Workspace(temporaries, ALIGNMENT),
+        prepare_bytes=preparation.memory.workspace_bytes({}) if preparation else None,
+    )
 
 
 @dataclass(frozen=True)
@@ -117,45 +160,67 @@ class Extent:
 
 
 class Executable:
-    """A program, built and bound to the memory of its variables. Any number of threads may call it."""
+    """A computation, built and bound to the memory of its variables. Any number of threads may call it."""
 
-    def __init__(self, program: Program, context: Context | None = None, threads: int | None = None) -> None:
-        self.program, self.computation = program, program.run.schedule.computation
-        stored = list(program.module.stored)
-        owners = (node.attrs["variable"].context for node in stored if leaves.is_variable(node))
+    def __init__(
+        self,
+        computation: Computation,
+        options: Options,
+        context: Context | None = None,
+        threads: int | None = None,
+        *,
+        flush: bool = False,
+    ) -> None:
+        self.computation, self._options, self._flush = computation, options, flush
+        self._program: Program | None = None
+        with progress.shown("compiling"), loading_runtime():
+            self.manifest = self._manifest()
+        owners = (slot.content.context for slot in self.manifest.slots if isinstance(slot.content, Variable))
         self.context = common_context([context, *owners]) or current()
         self.threads = resolve_threads(self.context.threads if threads is None else threads)
         self.context.check_open()
-        self.entry = cache.build(program.source, lambda: program.module.units(usable_cpus()))
+        self.entry = cache_folder() / self.manifest.entry
         self._library = Library(self.entry)
-        self._places = self._place(stored)
-        self._binding = self._bind(stored)
-        self._varying = validation.varying_tensors(self.computation.roots)
+        self._binding = self._bind(self.manifest.slots, self.manifest.prepare_bytes)
         self.invoke = runtime().basalt_call
 
-    def _place(self, stored: Sequence[Node]) -> dict[Node, tuple[Variable, int]]:
-        """Each buffer and offset. What is prepared lies together, in the order of its use, and so on huge pages."""
-        places = {node: (node.attrs["variable"], 0) for node in stored if leaves.is_variable(node)}
-        if prepared := [node for node in stored if node.op is PREPARED]:
-            lengths = [aligned(sizes.evaluate(node.count, {}) * node.dtype.itemsize) for node in prepared]
-            *offsets, total = itertools.accumulate(lengths, initial=0)
-            together = Variable(self.context, (total,), np.dtype(np.uint8), "the function's prepared weights")
-            places |= {node: (together, offset) for node, offset in zip(prepared, offsets, strict=True)}
-        return places
+    @property
+    def program(self) -> Program:
+        """Its C and its schedules. After a warm start they are generated only if somebody asks."""
+        self._program = self._program or generate(self.computation, self._options, flush=self._flush)
+        return self._program
 
-    def _bind(self, stored: Sequence[Node]) -> Any:
-        prepare = self.program.prepare
-        written = {variable for variable, _ in self.computation.updates}
-        sources = set(variables_of(prepare.schedule.computation)) if prepare else set()
-        slots = [
-            (place[0].handle, place[1], ffi.NULL, node in written, node in sources)
-            if (place := self._places.get(node))
-            else (ffi.NULL, 0, ffi.from_buffer(node.attrs["data"].array), False, False)
-            for node in stored
-        ]
-        routines = self._library.routine(RUN), self._library.routine(PREPARE) if prepare else ffi.NULL
-        scratch = prepare.schedule.memory.workspace_bytes({}) if prepare else 0
-        binding = runtime().basalt_binding_new(self.context.handle, *routines, scratch, slots, len(slots), self.threads)
+    def _manifest(self) -> Manifest:
+        key = Key.of(self.computation, self._options, self._flush)
+        if key and (manifest := key.recall()):
+            return manifest
+        manifest = _built(self.program)
+        if key:
+            key.remember(manifest)
+        return manifest
+
+    def _bind(self, slots: Sequence[Slot], scratch: int | None) -> Any:
+        """What is prepared lies together, in the order of its use, and so on huge pages."""
+        paging.page_out(slot.content for slot in slots if slot.source and isinstance(slot.content, leaves.Data))
+        lengths = (slot.content if isinstance(slot.content, int) else 0 for slot in slots)
+        *offsets, total = itertools.accumulate(lengths, initial=0)
+        if scratch is not None:
+            self._prepared = Variable(self.context, (total,), np.dtype(np.uint8), "the function's prepared weights")
+        self._constants = []  # another function may page them out, so these very arrays are kept
+        table = []
+        for (content, written, source), offset in zip(slots, offsets, strict=True):
+            if isinstance(content, Variable):
+                table.append({"buffer": content.handle, "written": written, "source": source})
+            elif isinstance(content, int):
+                table.append({"buffer": self._prepared.handle, "offset": offset})
+            else:
+                self._constants.append(array := content.array)
+                paged = array.nbytes if source and paging.is_paged(array) else 0
+                table.append({"constant": ffi.from_buffer(array), "paged_bytes": paged})
+        routines = self._library.routine(RUN), ffi.NULL if scratch is None else self._library.routine(PREPARE)
+        binding = runtime().basalt_binding_new(
+            self.context.handle, *routines, scratch or 0, table, len(table), self.threads
+        )
         if not binding:
             raise self.context.error(ErrorCode.OUT_OF_MEMORY, "a function")
         return ffi.gc(binding, runtime().basalt_binding_release)
@@ -163,22 +228,20 @@ class Executable:
     def extent(self, dims: Mapping[str, int]) -> Extent:
         """Check named dimensions against what the graph requires, and size the outputs and the workspace."""
         given = ", ".join(f"{name} = {size}" for name, size in dims.items())
-        for requirement in self.computation.requirements:
+        for requirement in self.manifest.requirements:
             excess = sizes.evaluate(requirement.left - requirement.right, dims)
             if excess < 0 or (excess and requirement.relation == "=="):
                 needed = f"{requirement.left} {requirement.relation} {requirement.right}"
                 raise ShapeError(f"{requirement.reason}: that needs {needed}, but {given}")
-        validation.check_bytes(self._varying, dims)
-        outputs = [
-            (tuple(sizes.evaluate(size, dims) for size in node.shape), node.dtype) for node in self.computation.outputs
-        ]
-        workspace = self.program.run.schedule.memory.workspace_bytes(dims)
+        validation.check_bytes(self.manifest.varying, dims)
+        outputs = [(walk.resized(shape, dims), dtype) for shape, dtype in self.manifest.outputs]
+        workspace = self.manifest.workspace.bytes(dims)
         if workspace > MAX_TENSOR_BYTES:
             raise OutOfMemoryError(
                 f"with {given}, the function needs {workspace} bytes of workspace: use smaller inputs"
             )
         handle = ffi.new(
-            "struct extent *", [self._binding, workspace, [dims[name] for name in self.program.run.dimensions]]
+            "struct extent *", [self._binding, workspace, [dims[name] for name in self.manifest.dimensions]]
         )
         return Extent(dims, outputs, workspace, handle)
 
@@ -186,8 +249,7 @@ class Executable:
         """The error for the status of a call."""
         if status < 0:
             return self.context.error(status, f"the function's workspace ({extent.workspace_bytes} bytes)")
-        check = self.computation.checks[status - 1]
-        return BasaltError.from_status(check.code, check.message)
+        return BasaltError.from_status(*self.manifest.checks[status - 1])
 
     def call(self, extent: Extent, inputs: Sequence[Array]) -> list[Array]:
         """The outputs for inputs that are contiguous, aligned, and of exactly the right shapes and dtypes."""

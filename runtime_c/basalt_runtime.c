@@ -4,6 +4,10 @@
 
 #include "basalt_memory.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 struct binding {
     struct context *context;
     routine run, prepare;
@@ -143,6 +147,13 @@ struct usage basalt_context_usage(struct context *context)
     return usage;
 }
 
+void basalt_trim(void)
+{
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
 int basalt_buffer_new(struct context *context, int64_t bytes, struct buffer **result)
 {
     lock();
@@ -171,7 +182,7 @@ int basalt_buffers_copy(struct context *context, struct buffer *const *buffers, 
 {
     struct slot *slots = calloc((size_t)count + 1, sizeof *slots);
     if (!slots) return OUT_OF_MEMORY;
-    for (int index = 0; index < count; index++) slots[index] = (struct slot){buffers[index], 0, NULL, into_buffers, 0};
+    for (int index = 0; index < count; index++) slots[index] = (struct slot){buffers[index], 0, NULL, into_buffers, 0, 0};
     lock();
     const int status = borrow(context, slots, count);
     if (!status) {
@@ -262,6 +273,8 @@ static int refresh(struct binding *binding, struct executor *executor)
     binding->preparing = generation;
     unlock();
     binding->prepare(executor, NULL, binding->stored, NULL, workspace->data);
+    for (const struct slot *slot = binding->slots; slot < binding->slots + binding->slot_count; slot++)
+        if (slot->paged_bytes) madvise(slot->constant, (size_t)slot->paged_bytes, MADV_DONTNEED);
     lock();
     binding->preparing = 0;
     binding->prepared_version = version;

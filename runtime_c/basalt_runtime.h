@@ -19,7 +19,8 @@ struct slot {
     int64_t offset;
     void *constant;
     int written; /* by `run` */
-    int source;  /* of what `prepare` computes */
+    int source;  /* a buffer that `prepare` reads */
+    int64_t paged_bytes; /* of a constant that is mapped from a file: its pages are given back after `prepare` */
 };
 
 /* What the shapes of a call decide. */
@@ -38,6 +39,9 @@ struct context *basalt_context_new(int64_t memory_limit);
 void basalt_context_close(struct context *context);
 void basalt_context_release(struct context *context);
 struct usage basalt_context_usage(struct context *context);
+
+/* Gives the system the memory that the C library has kept from what was freed. */
+void basalt_trim(void);
 
 int basalt_buffer_new(struct context *context, int64_t bytes, struct buffer **result);
 void basalt_buffer_release(struct buffer *buffer);

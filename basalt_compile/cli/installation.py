@@ -35,7 +35,8 @@ _EXTRAS = {
 def _cache_summary() -> str:
     entries = disk.entries()
     used = sum(entry.bytes for entry in entries)
-    return f"{cache_folder()}: {len(entries):,} programs, {used / 2**20:,.1f} of {disk.MAX_BYTES / 2**20:,.0f} MiB"
+    programs = sum((entry.path / disk.LIBRARY).exists() for entry in entries)
+    return f"{cache_folder()}: {programs:,} programs, {used / 2**20:,.1f} of {disk.MAX_BYTES / 2**20:,.0f} MiB"
 
 
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled programs.")] = False) -> None:

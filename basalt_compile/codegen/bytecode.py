@@ -1,35 +1,23 @@
-"""Keeping compiled templates between processes: compiling them is half of a small model's warm start."""
+"""Keeping compiled templates between processes, since compiling them takes longer than a small model's passes."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-
 from jinja2.bccache import Bucket, BytecodeCache
 
-from basalt_compile.folders import cache_folder, templates_folder
+from basalt_compile.folders import read_sealed, templates_folder, write_sealed
 
 
 class CheckedBytecode(BytecodeCache):
-    """Each file starts with a digest, since damaged bytecode can crash Python. A folder that fails only costs time."""
+    """Each file is sealed, since damaged bytecode can crash Python."""
 
     def __init__(self, settings: bytes) -> None:
         self._settings = settings  # they shape the bytecode, but jinja2 checks only the template's source
 
-    def _digest(self, code: bytes) -> bytes:
-        return hashlib.sha256(self._settings + code).digest()
-
     def load_bytecode(self, bucket: Bucket) -> None:
         """Fill the bucket from its file, if that is whole."""
-        with contextlib.suppress(OSError):
-            data = (templates_folder() / bucket.key).read_bytes()
-            if data[:32] == self._digest(data[32:]):
-                bucket.bytecode_from_string(data[32:])
+        if code := read_sealed(templates_folder() / bucket.key, self._settings):
+            bucket.bytecode_from_string(code)
 
     def dump_bytecode(self, bucket: Bucket) -> None:
         """Write the bucket's file."""
-        code = bucket.bytecode_to_string()
-        with contextlib.suppress(OSError):
-            for folder in (cache_folder(), templates_folder()):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (templates_folder() / bucket.key).write_bytes(self._digest(code) + code)
+        write_sealed(templates_folder() / bucket.key, self._settings, bucket.bytecode_to_string())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from basalt_compile.codegen import describe
-from basalt_compile.codegen.rendering import amalgamate, indented, render, spelled
+from basalt_compile.codegen.rendering import indented, render, spelled
 from basalt_compile.codegen.slices import Sliced, slice_step, window_offset
 from basalt_compile.graph import sizes, validation
 from basalt_compile.graph.node import Family, Node
@@ -23,6 +23,7 @@ from basalt_compile.schedule.groups import Group
 from basalt_compile.schedule.homes import External, Home, Slotted, Within
 from basalt_compile.schedule.loops import Transfer
 from basalt_compile.schedule.memory import Temporary
+from basalt_compile.sources import amalgamate
 from basalt_compile.targets import Target
 
 ELEMENTWISE_HEADERS = ("basalt_scalar.h", "basalt_math.h", "basalt_gelu.h", "basalt_narrow.h")

@@ -1,10 +1,8 @@
-"""The templates, the runtime's headers, and the tidying of what they produce."""
+"""The templates, and the tidying of what they produce."""
 
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +11,13 @@ import jinja2
 from basalt_compile.codegen.bytecode import CheckedBytecode
 from basalt_compile.kernels import spelling
 from basalt_compile.kernels.plan import Helper, Plan
-
-_PACKAGE = Path(__file__).parent.parent
-# A wheel carries these two folders inside the package; a checkout has them beside it.
-_RESOURCES = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
-
-
-@functools.cache
-def runtime_file(name: str) -> str:
-    """A file of runtime_c/."""
-    return (_RESOURCES / "runtime_c" / name).read_text(encoding="utf-8")
-
-
-def amalgamate(*names: str, given: Iterable[str] = ()) -> str:
-    """Files of runtime_c/ as one text. Each header is written out where it is first included, unless it is `given`."""
-    seen = set(given)
-
-    def expand(name: str) -> str:
-        if name in seen:
-            return ""
-        seen.add(name)
-        return re.sub(r'#include "(.+)"\n', lambda match: expand(match[1]), runtime_file(name))
-
-    return "\n".join(map(expand, names))
+from basalt_compile.sources import TEMPLATES
 
 
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_RESOURCES / "templates"),
+        loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
         autoescape=jinja2.select_autoescape(["html.j2"]),
         trim_blocks=True,

@@ -59,7 +59,7 @@ def _without_statistics(inputs: tuple[Node, ...], loss: Node) -> tuple[Node, dic
 def _build(computation: Computation) -> program.Executable:
     # Both halves run between updates, so packing the weights ahead of a call would gain nothing.
     options = dataclasses.replace(program.current_options(), volatile=frozenset(program.variables_of(computation)))
-    return program.Executable(program.generate(computation, options, flush=True))
+    return program.Executable(computation, options, flush=True)
 
 
 class DataParallel:

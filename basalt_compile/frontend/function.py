@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 import math
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import _cffi_backend
 import numpy as np
 
 from basalt_compile import program
 from basalt_compile.errors import ParameterError
-from basalt_compile.exporting import bundle, folder, state
 from basalt_compile.frontend import feeds, tables
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.specification import Specification
@@ -28,11 +28,13 @@ from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import cache
 from basalt_compile.native.library import ffi
 from basalt_compile.native.variable import write_all
-from basalt_compile.observe import report
-from basalt_compile.observe.profile import Profile
-from basalt_compile.observe.recorder import Recorder
 from basalt_compile.ops import leaves
 from basalt_compile.program import Executable, Extent
+
+if TYPE_CHECKING:  # exporting and observing bring in the whole compiler, so they are imported where they are used
+    from basalt_compile.exporting import bundle
+    from basalt_compile.observe.profile import Profile
+    from basalt_compile.observe.recorder import Recorder
 
 MAX_REMEMBERED_SHAPES = 1024
 SMALL_ARRAY = 1024  # elements
@@ -54,10 +56,13 @@ class _Build:
     def executable(self) -> Executable:
         with self._lock:
             if self._executable is None:
-                wanted = self._specification
-                generated = program.generate(wanted.computation, self._options, flush=wanted.optimizer is not None)
-                self._executable = Executable(generated, self._context, wanted.threads)
-                self.recorder = Recorder(self._executable) if self._profile else None
+                wanted, trains = self._specification, self._specification.optimizer is not None
+                built = Executable(wanted.computation, self._options, self._context, wanted.threads, flush=trains)
+                if self._profile:
+                    from basalt_compile.observe.recorder import Recorder
+
+                    self.recorder = Recorder(built)
+                self._executable = built
             return self._executable
 
 
@@ -73,7 +78,7 @@ class Memory:
     def workspace_bytes(self, /, **dims: int) -> int:
         """The size of one call's temporaries, given each named dimension."""
         executable = self._build.executable()
-        names = executable.program.run.dimensions
+        names = executable.manifest.dimensions
         dims = {name: as_integer(size, f"workspace_bytes: {name}") for name, size in dims.items()}
         if set(dims) != set(names) or any(size < 0 for size in dims.values()):
             raise ParameterError(f"workspace_bytes needs a size for each of {list(names)}, but was given {dims}")
@@ -254,12 +259,16 @@ class Function:
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one HTML page with the graph, what was fused, the memory plan, the C, and any profile."""
+        from basalt_compile.observe import report
+
         profile = self.profile() if self._recorder and self._recorder.has_calls else None
         return report.write(path, self._page(self._executable.program, self._executable.threads, profile))
 
     def _page(
         self, generated: program.Program, threads: int, profile: Profile | None, dims: Mapping[str, int] | None = None
     ) -> str:
+        from basalt_compile.observe import report
+
         names = self.graph._output_names or [f"output {index}" for index in range(len(self.graph.outputs))]
         held = {"parameters": self.memory.parameter_bytes, "state": self.memory.state_bytes}
         return report.page(generated, threads, [str(name) for name in names], held, profile, dims)
@@ -275,10 +284,14 @@ class Function:
         inputs: Any = None,
     ) -> Path:
         """Write this function as standalone C, under the name `NAME_run`; see `basalt_compile.export`."""
+        from basalt_compile.exporting import bundle, folder
+
         folder.write(bundle.plan([self._as_source("run", inputs)], name, target, threads, max_dims), Path(directory))
         return Path(directory)
 
     def _as_source(self, name: str, inputs: Any = None) -> bundle.Source:
+        from basalt_compile.exporting import bundle
+
         examples, nodes = None, self._computation.inputs
         if inputs is not None:
             named = inputs if isinstance(inputs, Mapping) else {}
@@ -295,12 +308,18 @@ class Function:
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
         """Take over the state that an export of this function has written. Either all variables change, or none."""
+        from basalt_compile.exporting import state
+
         try:
             data = Path(path).read_bytes()
         except OSError as error:
             raise ParameterError(f"cannot read the state {path}: {error.strerror}") from error
         values = state.read(self._computation, data, str(path))
         write_all({node.attrs["variable"]: value for node, value in values.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles and deep-copies through the saved format, which is a later stage."""
+        return importlib.import_module("basalt_compile.saving").pickled(self)
 
     def __repr__(self) -> str:
         return f"<Function of {self.graph}>"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -161,6 +162,10 @@ class Graph:
         """What a notebook shows; for a graph that is too large to draw, it falls back to `repr`."""
         boxes = drawing.boxes(self._input_nodes, self._named_outputs)
         return drawing.to_svg(boxes) if len(boxes) <= drawing.MOST_BOXES else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles and deep-copies through the saved format, which is a later stage."""
+        return importlib.import_module("basalt_compile.saving").pickled(self)
 
     def __repr__(self) -> str:
         return f"Graph({list(self._input_nodes)} -> {list(self._output_nodes)})"

@@ -5,23 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-import networkx as nx
-
 from basalt_compile.errors import GraphError, OutOfMemoryError, UnsupportedError
 from basalt_compile.graph import shapes, walk
+from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node, is_too_large
+from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Symbolic
 
 MAX_NODES = 1_000_000
-
-
-def to_networkx(roots: Sequence[Node]) -> nx.DiGraph[Node]:
-    """The nodes that the roots need, with an edge from each operand to its user."""
-    graph: nx.DiGraph[Node] = nx.DiGraph()
-    for node in walk.ordered(roots):
-        graph.add_node(node)
-        graph.add_edges_from((operand, node) for operand in node.inputs)
-    return graph
 
 
 def input_dimensions(inputs: Sequence[Node]) -> tuple[str, ...]:
@@ -37,26 +28,24 @@ def validate(inputs: Sequence[Node], roots: Sequence[Node]) -> None:
             raise GraphError(f"input {index} is a {node.op.name}, not a tensor made by input()")
     if repeated := [name for name, count in Counter(node.name for node in inputs).items() if count > 1]:
         raise GraphError(f"two inputs are named {repeated[0]!r}: give each its own name, and list it once")
-    if (count := len(walk.ordered(roots))) > MAX_NODES:
-        raise UnsupportedError(f"the graph has {count} nodes, over the limit of {MAX_NODES}")
-    graph = to_networkx(roots)
-    sources = (node for node, degree in graph.in_degree if degree == 0)
-    if missing := [repr(node.name) for node in sources if node.op.name == "input" and node not in inputs]:
+    nodes, listed = walk.ordered(roots), set(inputs)
+    if len(nodes) > MAX_NODES:
+        raise UnsupportedError(f"the graph has {len(nodes)} nodes, over the limit of {MAX_NODES}")
+    if missing := [repr(node.name) for node in nodes if node.op.name == "input" and node not in listed]:
         raise GraphError(f"the result depends on {', '.join(missing)}, missing from the inputs")
-    if unknown := walk.dimension_names([*graph, *inputs]) - set(input_dimensions(inputs)):
+    if unknown := walk.dimension_names([*nodes, *inputs]) - set(input_dimensions(inputs)):
         raise GraphError(f"no input has an axis named {min(unknown)!r}, so its size cannot be known")
 
 
-def varying_tensors(roots: Sequence[Node]) -> list[Node]:
-    """One node for each shape and dtype whose size is known only when a function is called."""
-    nodes = (node for node in walk.ordered(roots) if not shapes.is_static(node.shape))
-    return list({(node.shape, node.dtype): node for node in nodes}.values())
+def varying_tensors(roots: Sequence[Node]) -> list[tuple[Shape, DType]]:
+    """Each shape and dtype whose size is known only when a function is called."""
+    return list({(node.shape, node.dtype): None for node in walk.ordered(roots) if not shapes.is_static(node.shape)})
 
 
-def check_bytes(nodes: Iterable[Node], dims: Mapping[str, int]) -> None:
+def check_bytes(tensors: Iterable[tuple[Shape, DType]], dims: Mapping[str, int]) -> None:
     """Refuse dimensions that take a tensor over the limit. Even one that is never stored would overflow C's indices."""
-    for node in nodes:
-        if is_too_large(shape := walk.resized(node.shape, dims), node.dtype):
+    for named, dtype in tensors:
+        if is_too_large(shape := walk.resized(named, dims), dtype):
             raise OutOfMemoryError(
-                f"a tensor of shape {node.shape} would be {shape}, over the limit of 2**47 bytes: use smaller inputs"
+                f"a tensor of shape {named} would be {shape}, over the limit of 2**47 bytes: use smaller inputs"
             )

@@ -1,4 +1,7 @@
-"""The disk cache. An entry is a folder of the source, the library and the library's digest, published by one rename."""
+"""The disk cache. An entry is a folder of the source, the library and the library's digest, published by one rename.
+
+Or else it holds only a manifest, which names such an entry.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from basalt_compile.errors import CompileError
-from basalt_compile.folders import cache_folder
+from basalt_compile.folders import cache_folder, read_sealed, write_sealed
 from basalt_compile.native.toolchain import Toolchain, toolchain
 
 MAX_BYTES = 1 << 30
-SOURCE, LIBRARY, DIGEST = "program.c", "library.so", "digest"
+SOURCE, LIBRARY, DIGEST, MANIFEST = "program.c", "library.so", "digest", "manifest"
 _BUILDS_BETWEEN_PRUNINGS = 64
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -51,6 +54,11 @@ def prune(max_bytes: int = MAX_BYTES) -> None:
             shutil.rmtree(entry.path, ignore_errors=True)
 
 
+def _prune_by_chance(name: str) -> None:
+    if int(name, 16) % _BUILDS_BETWEEN_PRUNINGS == 0:  # so that short processes share the work
+        prune()
+
+
 def _digest(entry: Path) -> bytes:
     return hashlib.sha256((entry / LIBRARY).read_bytes()).hexdigest().encode()
 
@@ -79,17 +87,39 @@ def _publish(entry: Path, source: str, units: Sequence[str], compiler: Toolchain
                     (draft / name).replace(entry / name)
 
 
+def _note_use(entry: Path) -> None:
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(entry)
+
+
+def find(name: str) -> Path | None:
+    """The entry with this name, if its library is there and whole."""
+    if not _is_whole(entry := cache_folder() / name):
+        return None
+    _note_use(entry)
+    return entry
+
+
+def read_manifest(name: str) -> bytes | None:
+    """What `write_manifest` was given, if it is still there and whole."""
+    _note_use(entry := cache_folder() / name)
+    return read_sealed(entry / MANIFEST, name.encode())
+
+
+def write_manifest(name: str, content: bytes) -> None:
+    """Keep a manifest, if the cache can be written."""
+    _prune_by_chance(name)
+    write_sealed(cache_folder() / name / MANIFEST, name.encode(), content)
+
+
 def build(source: str, units: Callable[[], Sequence[str]] | None = None) -> Path:
     """The entry for a program, compiled if need be. `units` gives the same program as several files."""
     compiler = toolchain()
     entry = cache_folder() / hashlib.sha256(repr((compiler.command, compiler.macros, source)).encode()).hexdigest()[:40]
-    if _is_whole(entry):
-        with contextlib.suppress(OSError):  # a read-only cache still serves
-            os.utime(entry)
+    if find(entry.name):
         return entry
     try:
-        if int(entry.name, 16) % _BUILDS_BETWEEN_PRUNINGS == 0:  # by chance, so that short processes share the work
-            prune()
+        _prune_by_chance(entry.name)
         _publish(entry, source, units() if units else [source], compiler)
     except OSError as error:
         advice = "set BASALT_CACHE_DIR to a folder that you can write to"

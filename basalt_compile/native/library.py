@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import cffi
 
-from basalt_compile.codegen.rendering import amalgamate, runtime_file
 from basalt_compile.errors import CompileError
 from basalt_compile.native import cache
+from basalt_compile.sources import amalgamate, runtime_file
 
 RUN, PREPARE = "basalt_run", "basalt_prepare"  # the routines of a compiled program
 
@@ -44,3 +47,12 @@ def runtime() -> Any:
     if not _runtimes:
         _runtimes.append(_open(cache.build(amalgamate("basalt_runtime.c")), ffi))
     return _runtimes[0]
+
+
+@contextlib.contextmanager
+def loading_runtime() -> Iterator[None]:
+    """Have another core build the runtime during a block. If that fails, `runtime` tries again and says why."""
+    with ThreadPoolExecutor(1) as pool:
+        if not _runtimes:
+            pool.submit(runtime)
+        yield

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import networkx as nx
-
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, ShapeError
 from basalt_compile.frontend import functions
 from basalt_compile.frontend.graph import in_order
@@ -154,6 +152,8 @@ class GraphBuilder:
         """The model. It shares its layers with the builder, and is not changed by what is added later."""
         self._check_names()
         vertices = {vertex.name: vertex for vertex in self._vertices}
+        import networkx as nx  # which takes longer to import than all of `nn`
+
         wiring: nx.DiGraph[str] = nx.DiGraph()
         wiring.add_edges_from((source, vertex.name) for vertex in self._vertices for source in vertex.inputs)
         if not nx.is_directed_acyclic_graph(wiring):

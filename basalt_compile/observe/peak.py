@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from basalt_compile.codegen.rendering import amalgamate, render
+from basalt_compile.codegen.rendering import render
 from basalt_compile.native import cache
 from basalt_compile.native.context import check_threads, resolve_threads
 from basalt_compile.native.library import RUN, Library, ffi
 from basalt_compile.native.toolchain import toolchain
+from basalt_compile.sources import amalgamate
 
 ROUNDS = 2_000_000  # a few milliseconds: long beside the start of a thread, yet likely to run undisturbed
 RUNS = 20

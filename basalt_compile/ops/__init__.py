@@ -6,5 +6,9 @@ Importing this package declares every primitive, so that `graph.node.OPS` is com
 import importlib
 import pkgutil
 
+from basalt_compile.graph.node import OPS
+
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
+
+BUILT_IN = frozenset(OPS.values())  # users may declare more

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import numbers
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,15 +17,30 @@ from basalt_compile.graph.sizes import Size, Symbolic
 
 
 class Data:
-    """A constant's read-only array, compared by dtype, shape and bits."""
+    """A constant's read-only array, compared by dtype, shape and bits. The array may be replaced by an equal one."""
 
-    __slots__ = ("_hash", "array")
+    __slots__ = ("_digest", "_hash", "array")
 
     def __init__(self, array: Array) -> None:
         array.flags.writeable = False
         self.array = array
         flat = array.reshape(-1)
         self._hash = hash((array.dtype, array.shape, flat[:: flat.size // 256 + 1].tobytes()))
+        self._digest: bytes | None = None
+
+    @property
+    def memory(self) -> memoryview:
+        """The array's bytes, not copied."""
+        return self.array.reshape(-1).view(np.uint8).data
+
+    def digest(self) -> bytes:
+        """What tells it from every other, in any process."""
+        if self._digest is None:
+            self._digest = f"{self.array.dtype}{self.array.shape}".encode() + hashlib.sha256(self.memory).digest()
+        return self._digest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Data, (self.array,)  # the hash of bytes differs between processes
 
     def __hash__(self) -> int:
         return self._hash

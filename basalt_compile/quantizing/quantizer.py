@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copyreg
 from collections.abc import Sequence
 from typing import Any
 
-from basalt_compile import saving
 from basalt_compile.errors import ParameterError
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.tensor import derived
@@ -32,9 +30,6 @@ class QuantizedGraph(Graph):
     """The graph that `quantize` returns. Its `report` is not saved with it."""
 
     report: Report
-
-
-copyreg.pickle(QuantizedGraph, saving.pickled)
 
 
 class _Quantizer:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from basalt_compile.codegen.rendering import amalgamate
+from basalt_compile.sources import amalgamate
 from basalt_compile.targets import ALL_TARGETS
 from tests.exporting.building import succeed
 from tests.support import needs_program, unavailable

@@ -6,10 +6,11 @@ import itertools
 import numpy as np
 import pytest
 
-from basalt_compile.codegen.rendering import amalgamate, spelled
+from basalt_compile.codegen.rendering import spelled
 from basalt_compile.graph import sizes
 from basalt_compile.kernels.tiles import Strides, choose_tiles
 from basalt_compile.native.toolchain import toolchain
+from basalt_compile.sources import amalgamate
 from basalt_compile.targets import ALL_TARGETS
 from basalt_compile.targets.microkernels import MICROKERNELS, microkernels_for
 

@@ -34,7 +34,8 @@ def first_value(node):
 def describe(function, arrays, calls):
     """The text of model.h, and the bytes that the harness reads."""
     executable = function._executable
-    built, computation, prepare = executable.program, executable.computation, executable.program.prepare
+    built = executable.program
+    computation, prepare = built.run.schedule.computation, built.prepare
     dims = feeds.read_dimensions(computation.inputs, [array.shape for array in arrays])
     extent, written = executable.extent(dims), {variable for variable, _ in computation.updates}
     sources = program.variables_of(prepare.schedule.computation) if prepare else []

@@ -34,7 +34,7 @@ class Programs:
         if (found := self._compiled.get((context, structure))) is None:
             options = program.current_options()
             options = dataclasses.replace(options, skipped=options.skipped | {"freeze"})  # nothing here stays the same
-            executable = program.Executable(program.generate(describe(), options, flush=flush), context)
+            executable = program.Executable(describe(), options, context, flush=flush)
             found = executable, executable.extent({})
             with self._lock:
                 self._compiled[context, structure] = found
