@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from basalt_compile.kernels.movement.indexed import Scatter
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -37,6 +39,13 @@ def plans_of(function, kind=object):
     """The plan of each step of a compiled function, or of those of one kind."""
     steps = function._executable.program.run.steps
     return [step.kernel.plan for step in steps if isinstance(step.kernel.plan, kind)]
+
+
+def writes_in_place(function, count):
+    """Whether all that writes tensors of so many elements are scatters that leave the rest of them alone."""
+    steps = function._executable.program.run.steps
+    plans = [step.kernel.plan for step in steps if any(member.node.count == count for member in step.group.stored)]
+    return bool(plans) and all(isinstance(plan, Scatter) and not plan.copies for plan in plans)
 
 
 def run_python(*arguments, timeout=600, cwd=None, **environment):

@@ -36,6 +36,7 @@ from basalt_compile.ops import (
     reductions,
     slicing,
     transcendental,
+    updating,
     views,
 )
 from basalt_compile.ops.elementwise import Elementwise, cast
@@ -289,6 +290,11 @@ class Tensor(calls.Argument):
         items = key if isinstance(key, tuple) else (key,)
         return _applied(slicing.getitem, (self, tuple(map(_Operands(items).index, items))), {})
 
+    @property
+    def at(self) -> _At:
+        """`x.at[key].set(values)` and `x.at[key].add(values)` give `x` with the elements of `x[key]` changed."""
+        return _At(self)
+
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):
             raise TypeError(f"a tensor of shape {self.shape} has no fixed length: use .shape")
@@ -346,6 +352,30 @@ class Tensor(calls.Argument):
     relu, gelu, silu, sigmoid = _methods(activations.relu, activations.gelu, activations.silu, activations.sigmoid)
     softplus, softmax, log_softmax = _methods(activations.softplus, activations.softmax, activations.log_softmax)
     mse, l1_loss = _methods(losses.mse, losses.l1_loss)
+
+
+class _At:
+    """Some elements of a tensor, about to be changed in a copy of it."""
+
+    def __init__(self, x: Tensor, key: tuple[Any, ...] = ()) -> None:
+        self._x, self._key = x, key
+
+    def __getitem__(self, key: Any) -> _At:
+        if self._key:
+            raise ParameterError("at takes all its indices at once: write x.at[i, j], not x.at[i][j]")
+        items = key if isinstance(key, tuple) else (key,)
+        return _At(self._x, tuple(map(_Operands(items).index, items)))
+
+    def _combined(self, values: Any, how: str) -> Tensor:
+        return _applied(updating.updated, (self._x, self._key, _Operands([self._x]).operand(values), how), {})
+
+    def set(self, values: Any) -> Tensor:
+        """The tensor with `values` there. Of several for one element, the last counts."""
+        return self._combined(values, "set")
+
+    def add(self, values: Any) -> Tensor:
+        """The tensor with `values` added there. An index may be repeated."""
+        return self._combined(values, "add")
 
 
 def _shown(size: Size) -> Size:

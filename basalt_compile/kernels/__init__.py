@@ -18,6 +18,7 @@ from basalt_compile.ops.nearest import NEAREST
 STANDALONE: dict[Op, Callable[[Site, Node], Plan]] = {
     indexing.GATHER: indexed.plan_gather,
     indexing.SCATTER: indexed.plan_scatter,
+    lowered.UPDATE: indexed.plan_scatter,
     indexing.CUMSUM: indexed.plan_cumsum,
     indexing.RANK: indexed.plan_rank,
     windows.OVERLAP_ADD: indexed.plan_overlap_add,

@@ -64,7 +64,9 @@ def _valid_gather(x: Node, indices: Node, *, axis: int) -> None:
 
 def _valid_scatter(base: Node, indices: Node, updates: Node, *, axis: int, combine: str) -> None:
     _valid_gather(base, indices, axis=axis)
-    rules.check_computable(base, updates)
+    rules.expect(base.dtype == updates.dtype, f"{updates} cannot be put into {base}")
+    if combine != "set":
+        rules.check_computable(base)
     rules.expect(
         updates.shape == shapes.replaced(base.shape, axis, *indices.shape), "the updates do not fit the indices"
     )
@@ -132,7 +134,7 @@ def take(x: Node, indices: Node, axis: int | None = None) -> Node:
 def scatter(base: Node, indices: Node, updates: Node, axis: int, combine: str) -> Node:
     """`base` with `updates` combined into it, in order, where `take` would read. The indices are `checked` ones."""
     updates = views.broadcast_to(updates, shapes.replaced(base.shape, axis, *indices.shape))
-    working = dtypes.computing(base.dtype)
+    working = base.dtype if combine == "set" else dtypes.computing(base.dtype)
     return cast(
         SCATTER.make(cast(base, working), indices, cast(updates, working), axis=axis, combine=combine), base.dtype
     )

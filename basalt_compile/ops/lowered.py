@@ -89,6 +89,9 @@ round_between = elementwise(
     only=dtypes.FLOAT32,
     cost=2,
 )
+# A scatter on the way from a variable to its next value, which may write into the variable. One that `undoes` the
+# others is in effect only if a check has failed.
+UPDATE = Standalone("update", Family.STANDALONE, lambda base, *_, axis, combine, undoes: (base.shape, base.dtype))
 # What a program computes from frozen values ahead of its calls.
 PREPARED = Op("prepared", Family.LEAF, infer=lambda name, shape, dtype: (shape, dtype), unique=True)
 

@@ -62,25 +62,31 @@ def _pick(x: Node, axis: int, item: Any) -> Node:
     return views.slice_axis(x, axis, _from_start(index, length), 1)
 
 
+def merged_axes(x: Node, chosen: dict[int, Node], adjacent: bool) -> tuple[Node, Node, int]:
+    """Indices for several axes as those for one: `x` with some axes merged, positions along that axis, and which it is.
+
+    As in NumPy, the indices' axes go first unless they stand side by side.
+    """
+    first, end = min(chosen) if adjacent else 0, max(chosen) + 1
+    strides = dict(enumerate(shapes.dense_strides(x.shape[first:end]), first))
+    given = (
+        indexing.from_start(indices, x.shape[axis], f"an index for axis {axis} of {x.shape}") * strides[axis]
+        for axis, indices in chosen.items()
+    )
+    places = arithmetic.add_all(list(given))
+    for axis in (axis for axis in strides if axis not in chosen):
+        places = views.expand_dims(places, -1) + leaves.iota(x.shape[axis]) * strides[axis]
+    return views.reshape(x, (*x.shape[:first], sizes.product(x.shape[first:end]), *x.shape[end:])), places, first
+
+
 def _gather_axes(x: Node, chosen: dict[int, Node], adjacent: bool) -> Node:
-    """Index several axes at once. As in NumPy, the indices' axes go first unless they stand side by side."""
     if any(indices.dtype == dtypes.BOOL for indices in chosen.values()):
         raise UnsupportedError("indexing by a mask gives a shape that depends on data: use where")
-    axes = list(chosen)
-    if len(axes) == 1:
-        return indexing.take(x, chosen[axes[0]], axes[0])
-    lengths = tuple(x.shape[axis] for axis in axes)
-    flat = arithmetic.add_all(
-        [
-            indexing.from_start(chosen[axis], x.shape[axis], f"an index for axis {axis} of {x.shape}") * stride
-            for axis, stride in zip(axes, shapes.dense_strides(lengths), strict=True)
-        ]
-    )
-    place = axes[0] if adjacent else 0
-    rest = [axis for axis in range(x.rank) if axis not in chosen]
-    x = views.transpose(x, rest[:place] + axes + rest[place:])
-    merged = views.reshape(x, (*x.shape[:place], sizes.product(lengths), *x.shape[place + len(axes) :]))
-    return indexing.GATHER.make(merged, flat, axis=place)
+    if len(chosen) == 1:
+        ((axis, indices),) = chosen.items()
+        return indexing.take(x, indices, axis)
+    merged, places, axis = merged_axes(x, chosen, adjacent)
+    return indexing.GATHER.make(merged, places, axis=axis)
 
 
 def getitem(x: Node, key: Any) -> Node:

@@ -18,6 +18,7 @@ from basalt_compile.passes import (
     products,
     reductions,
     simplify,
+    updates,
     winograd,
 )
 from basalt_compile.passes.computation import Computation, Options
@@ -26,6 +27,7 @@ Pass = Callable[[Computation, Options], Computation]
 
 PIPELINE: tuple[Pass, ...] = (
     effects.collect_effects,
+    updates.update_in_place,
     integers.use_integers,
     winograd.use_winograd,
     attention.stream_attention,
@@ -44,6 +46,7 @@ PIPELINE: tuple[Pass, ...] = (
 )
 # What may be skipped without changing a result, beyond rounding. The last four are not rewrites of the graph.
 OPTIONAL = (
+    "update_in_place",
     "use_integers",
     "use_winograd",
     "stream_attention",

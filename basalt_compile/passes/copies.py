@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import assembly, views
-from basalt_compile.ops.lowered import Standalone
+from basalt_compile.ops.lowered import UPDATE, Standalone
 from basalt_compile.passes.access import Accesses
 from basalt_compile.passes.computation import Computation, Options
 
@@ -39,7 +39,8 @@ def separate_results(computation: Computation, options: Options) -> Computation:
     for index in range(len(computation.outputs) + len(computation.updates)):
         root = roots[index]
         source = accesses[root].source
-        if not accesses[root].is_whole or source.op.family in (Family.LEAF, Family.VIRTUAL) or source in taken:
+        shared = source in taken or (source.op is UPDATE and index < len(computation.outputs))
+        if not accesses[root].is_whole or source.op.family in (Family.LEAF, Family.VIRTUAL) or shared:
             source = assembly.copy(root, tag=index)
         taken.add(source)
         roots[index] = source if source.shape == root.shape else views.RESHAPE.make(source, shape=root.shape)

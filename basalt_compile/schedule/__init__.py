@@ -102,18 +102,20 @@ def _arrange(
     groups = fusion.fuse(computation.roots, "fuse" not in options.skipped)
     results = [accesses[check.holds] for check in computation.checks]
     updates = {variable: accesses[value].source for variable, value in computation.updates if variable.count != 0}
-    graph, stored = order.order_updates(groups, updates, [access.source for access in results])
+    graph, stored, awaited = order.order_updates(groups, updates, [access.source for access in results])
     given = [*computation.inputs, *(accesses[output].source for output in computation.outputs)]
     kept = {*given, *(access.source for access in results)}
-    found = [] if "chain" in options.skipped else find_chains(graph, kept, set(stored.values()), options.target)
+    found = [] if "chain" in options.skipped else find_chains(graph, kept, set(stored), options.target)
     graph, stand_ins = contract(graph, found)
     phases = list(_set_apart(order.into_phases(graph), stand_ins))
     chains = {link.group: chain for chain in found for link in chain.links}
 
     ready = {member.node: index + 1 for index, phase in enumerate(phases) for group in phase for member in group.stored}
-    checks = [(ready.get(access.source, 0), access) for access in results]
+    checks = [
+        (max(ready.get(node, 0) for node in nodes), access) for nodes, access in zip(awaited, results, strict=True)
+    ]
     homes = dict(zip(given, arrays, strict=True))
-    homes.update({value: External("stored", variable) for variable, value in stored.items()})
+    homes.update({value: External("stored", variable) for value, variable in stored.items()})
     for index, (group, *_) in enumerate(phases):
         if group in chains:
             homes.update(place_windows(chains[group], index, SLOTS if options.threaded else 1))

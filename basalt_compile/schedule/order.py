@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import networkx as nx
 
 from basalt_compile.graph.layout import Layout
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import assembly, leaves
-from basalt_compile.ops.lowered import PACK
+from basalt_compile.ops.indexing import SCATTER
+from basalt_compile.ops.lowered import PACK, UPDATE
 from basalt_compile.passes.access import Access
 from basalt_compile.schedule.fusion import dependencies
 from basalt_compile.schedule.groups import Group, Member
@@ -18,6 +21,9 @@ from basalt_compile.schedule.groups import Group, Member
 
 def may_overwrite(group: Group, old: Node, new: Node) -> bool:
     """Whether the group reads each element of `old` only in the step that stores the same element of `new`."""
+    if new.op in (SCATTER, UPDATE):
+        base, *others = group.members[0].operands
+        return all(x.source is not old for x in others) and (base.source is not old or base.is_whole)
     reads = [access for member in group.members for access in member.reads if access.source is old]
     if any(access.source is old for member in group.members for access in member.operands):
         return False
@@ -30,12 +36,26 @@ def may_overwrite(group: Group, old: Node, new: Node) -> bool:
     return all(access.is_whole for access in reads) and (group.geometry is None or new.count != group.count)
 
 
-def order_updates(
-    groups: Sequence[Group], updates: Mapping[Node, Node], checks: Sequence[Node]
-) -> tuple[nx.DiGraph[Group], dict[Node, Node]]:
-    """The graph of kernels with the edges that updates need, and the node to store in each variable.
+class Ordered(NamedTuple):
+    """The kernels, with the edges that updates need."""
 
-    A new value goes straight into its variable if that can be ordered safely, and is otherwise copied there last.
+    graph: nx.DiGraph[Group]
+    variables: dict[Node, Node]  # in which some values are stored
+    awaited: list[list[Node]]  # for each check, what must have been computed before it may fail the call
+
+
+def _versions(variable: Node, value: Node, writers: Mapping[Node, Sequence[Group]]) -> list[Node]:
+    """What a variable holds during a call, from first to last."""
+    found = [value]
+    while found[-1].op is UPDATE:
+        found.append(writers[found[-1]][0].members[0].operands[0].source)
+    return found[::-1] if found[-1] is variable else [variable, value]
+
+
+def order_updates(groups: Sequence[Group], updates: Mapping[Node, Node], checks: Sequence[Node]) -> Ordered:
+    """A new value goes straight into its variable if that can be ordered safely, and is otherwise copied there last.
+
+    Updates that can be undone wait only for the checks that do not need them. The other checks wait for the undoing.
     """
     graph = dependencies(groups)
     writers, readers = defaultdict(list), defaultdict(list)
@@ -44,24 +64,34 @@ def order_updates(
             writers[node].append(group)
         for node in {access.source: None for access in group.loads()}:
             readers[node].append(group)
-    checkers = [group for node in checks for group in writers[node]]
+    versions = {variable: _versions(variable, value, writers) for variable, value in updates.items()}
+    undoing = {variable: value for variable, value in updates.items() if value.attrs.get("undoes")}
+    late = {other for variable in undoing for other in nx.descendants(graph, writers[versions[variable][1]][0])}
+    checkers = [group for node in (*checks, *undoing.values()) for group in writers[node]]
 
-    stored, postponed = {}, {}
-    for variable, value in updates.items():
-        own = writers[value]
-        earlier = [group for group in readers[variable] if own != [group]] + checkers
-        later = {*own, *(other for group in own for other in (nx.descendants(graph, group) if earlier else ()))}
-        if later.isdisjoint(earlier) and all(may_overwrite(group, variable, value) for group in own):
-            graph.add_edges_from((first, second) for first in earlier for second in own)
-            stored[variable] = value
-        else:
-            postponed[variable] = value
+    def order(variable: Node) -> bool:
+        added = []
+        for old, new in itertools.pairwise(versions[variable]):
+            own = writers[new]
+            earlier = [group for group in readers[old] if own != [group]]
+            earlier += [group for group in checkers if variable not in undoing or group not in late]
+            later = {*own, *(other for group in own for other in (nx.descendants(graph, group) if earlier else ()))}
+            if not (later.isdisjoint(earlier) and all(may_overwrite(group, old, new) for group in own)):
+                graph.remove_edges_from(added)
+                return False
+            added += [edge for edge in itertools.product(earlier, own) if not graph.has_edge(*edge)]
+            graph.add_edges_from(added)
+        return True
+
+    postponed = {variable: value for variable, value in updates.items() if not order(variable)}
+    stored = {value: variable for variable in updates if variable not in postponed for value in versions[variable][1:]}
     for variable, value in postponed.items():
-        stored[variable], whole = assembly.copy(value, tag=-1), Layout.dense(value.shape)
-        member = Member(stored[variable], value.count, (Access(value, whole),), region=whole)
-        copier = Group([member], value.count, stored=[member])
+        copy, whole = assembly.copy(value, tag=-1), Layout.dense(value.shape)
+        member = Member(copy, value.count, (Access(value, whole),), region=whole)
+        stored[copy], copier = variable, Group([member], value.count, stored=[member])
         graph.add_edges_from((first, copier) for first in (*writers[value], *readers[variable], *checkers))
-    return graph, stored
+    awaited = [[node] if late.isdisjoint(writers[node]) else [node, *undoing.values()] for node in checks]
+    return Ordered(graph, stored, awaited)
 
 
 def into_phases(graph: nx.DiGraph[Group]) -> list[list[Group]]:

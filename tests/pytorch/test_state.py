@@ -7,6 +7,7 @@ import pytest
 import basalt_compile as bc
 from tests.exporting.building import loaded
 from tests.pytorch.checking import assert_alike, assert_close, module, torch
+from tests.support import writes_in_place
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -157,3 +158,28 @@ def test_a_buffer_that_grows_is_refused():
 
     with pytest.raises(bc.UnsupportedError, match="a state keeps its shape"):
         bc.from_torch(module(forward, past=torch.zeros(2)), torch.zeros(2))
+
+
+def test_writes_into_buffers_are_in_place():
+    def forward(self, x, places):
+        start = places[0].item()
+        self.copied.index_copy_(1, places, x)
+        self.put[:, places] = x
+        self.apart[torch.arange(2)[:, None], :, places] = x
+        self.sliced[:, start : start + 2] = x
+        self.sliced[..., places[1] : places[1] + 2, :] = 2 * x
+        self.sliced[1, 8] = x[0, 0]
+        for layer in range(2):
+            self.stacked[layer].index_copy_(1, places, x)
+            x = x + self.stacked[layer].sum(1, keepdim=True)
+        return x + sum(buffer.sum() for buffer in self.buffers())
+
+    shapes = dict.fromkeys(("copied", "put", "sliced"), (2, 10, 3)) | {"apart": (2, 3, 10), "stacked": (2, 2, 5, 3)}
+    net = module(forward, **{name: torch.zeros(shape) for name, shape in shapes.items()})
+    step = bc.compile(bc.from_torch(net, (torch.zeros(2, 2, 3), torch.arange(2))))
+    for first in (0, 3, 1):
+        x, places = torch.randn(2, 2, 3), torch.arange(2) + first
+        with pytest.raises(bc.ParameterError, match="out of range"):
+            step(x.numpy(), [4, 5])
+        assert_close(step(x.numpy(), places.numpy()), net(x, places))
+    assert writes_in_place(step, 60)

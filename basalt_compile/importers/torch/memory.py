@@ -9,13 +9,13 @@ from typing import TypeAlias
 import torch
 
 from basalt_compile.errors import UnsupportedError
-from basalt_compile.graph import dtypes, shapes, walk
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Node
-from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.torch.symbols import array_of
-from basalt_compile.ops import assembly, effects, indexing, leaves, views
+from basalt_compile.ops import effects, leaves, views
 from basalt_compile.ops.custom_gradients import with_gradient
 from basalt_compile.ops.elementwise import cast
+from basalt_compile.ops.updating import written
 
 
 @dataclass(frozen=True)
@@ -44,37 +44,6 @@ class _Place:
     storage: Storage
     view: View = lambda node: node
     seen: tuple[Node, Node] | None = None  # a value of the storage, and the view of it
-
-
-def with_slice(base: Node, part: Node, axis: int, start: Size, length: Size, step: int) -> Node:
-    """`base` with a slice replaced."""
-    if step != 1:
-        return indexing.scatter(base, leaves.iota(length) * step + start, part, axis, "set")
-    end = start + length
-    pieces = [views.slice_axis(base, axis, 0, start), part, views.slice_axis(base, axis, end, base.shape[axis] - end)]
-    return assembly.concatenate([piece for piece in pieces if piece.shape[axis] != 0] or [base], axis)
-
-
-def _written(base: Node, view: View, value: Node) -> Node:
-    """`base` with `value` in the elements that a view of it shows."""
-    root = leaves.placeholder("storage", base.shape, base.dtype)
-    step, new = view(root), value
-    while step is not root:
-        whole = step.inputs[0]
-        if step.op is views.RESHAPE:
-            new = views.reshape(new, whole.shape)
-        elif step.op is views.ASSUME:
-            new = views.assume_shape(new, whole.shape, step.attrs["reason"])
-        elif step.op is views.TRANSPOSE:
-            new = views.transpose(new, shapes.inverse(step.attrs["axes"]))
-        elif step.op is views.SLICE:
-            new = with_slice(walk.substitute([whole], {root: base})[0], new, **step.attrs)
-        elif step.op is not effects.STOP_GRADIENT:
-            places = view(views.reshape(leaves.iota(base.count), base.shape))
-            flat = indexing.scatter(views.reshape(base, (base.count,)), places, value, 0, "set")
-            return views.reshape(flat, base.shape)
-        step = whole
-    return new
 
 
 def _is_detached(view: View, base: Node) -> bool:
@@ -141,7 +110,7 @@ class Memory:
             return
         base = place.storage.value
         assert isinstance(base, Node)
-        new = _written(base, place.view, views.assume_shape(cast(value, old.dtype), old.shape, "a write in place"))
+        new = written(base, place.view, views.assume_shape(cast(value, old.dtype), old.shape, "a write in place"))
         if dtypes.is_float(base.dtype) and (not torch.is_grad_enabled() or self.is_detached(tensor)):
             # Autograd does not see such a write, so the gradient flows as if the old value were still there.
             new = with_gradient(effects.stop_gradient(new), base, lambda g: g)

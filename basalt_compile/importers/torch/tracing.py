@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_settings
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.overrides import TorchFunctionMode
@@ -60,6 +61,31 @@ def _selected(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
     return x, tuple(items)
 
 
+def _placed(x: torch.Tensor, key: Any, value: Any) -> Any:
+    """For `x[:, start:stop] = value`, with bounds that depend on data: the key with a position for each value."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not isinstance(value, torch.Tensor) or not all(item is Ellipsis or isinstance(item, slice) for item in items):
+        return key
+    found = [index for index, item in enumerate(items) if item is not Ellipsis and _is_data(item.start)]
+    if len(found) != 1 or (item := items[index := found[0]]).stop is None or item.step is not None:
+        return key
+    axis = index - (len(items) if any(each is Ellipsis for each in items[:index]) else x.ndim)
+    if value.ndim < -axis:
+        return key
+    start, stop = (
+        torch.scalar_tensor(end, dtype=torch.int64) if not torch.is_tensor(end) else end
+        for end in (item.start, item.stop)
+    )
+    fits = (stop - start == value.shape[axis]) & ((start >= 0) | (stop < 0))
+    torch._assert_async(fits, "a slice that is assigned to must be as long as the value")
+    items[index] = start + torch.arange(value.shape[axis])
+    return tuple(items)
+
+
+def _is_data(bound: Any) -> bool:
+    return _is_position(bound) and (isinstance(bound, torch.Tensor) or has_free_unbacked_symbols(bound))
+
+
 def _is_position(item: Any) -> bool:
     if isinstance(item, torch.Tensor):
         return item.ndim == 0 and item.dtype in (torch.int32, torch.int64)
@@ -96,7 +122,8 @@ class _Watching(TorchFunctionMode):
             with _disable_current_modes():  # the write is real, to a tensor that the module may not even hold
                 self._snapshot.keep(args[0])
         if function is torch.Tensor.__setitem__:
-            args = (*_selected(args[0], args[1]), args[2])
+            x, key = _selected(args[0], args[1])
+            args = (x, _placed(x, key, args[2]), args[2])
         result = function(*args, **(kwargs or {}))
         if torch.is_inference_mode_enabled() and not (args and result is args[0]):  # which leaves no mark in a trace
             return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)

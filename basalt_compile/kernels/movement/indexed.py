@@ -35,6 +35,7 @@ class Scatter(Gather):
 
     template = "movement/scatter"
     combined: str
+    copies: bool  # the base; or else the result has taken over its memory
     columns: int = SCATTER_COLUMNS
 
 
@@ -109,14 +110,15 @@ def plan_gather(site: Site, node: Node) -> Gather:
 
 
 def plan_scatter(site: Site, node: Node) -> Scatter:
-    """The kernel of `SCATTER`."""
+    """The kernel of `SCATTER` and of `UPDATE`."""
     (outer, length, inner), count = _around_axis(node), node.inputs[1].count
-    column_work, parts = count * SCALAR_WORK + length * 4, sizes.ceil_divide(inner, SCATTER_COLUMNS)
+    copies = site.schedule.home_of(node) != site.schedule.home_of(site.group.members[0].operands[0].source)
+    column_work, parts = count * SCALAR_WORK + length * 4 * copies, sizes.ceil_divide(inner, SCATTER_COLUMNS)
     nest = site.nest({"outer": outer, "part": parts}, SCATTER_COLUMNS * sizes.estimate(column_work))
     combine = indexing.COMBINERS[node.attrs["combine"]]
     combined = spelling.element(combine, node.dtype, ["to[c]", "from[c]"]) if combine else "from[c]"
     spelled, work = (site.size(length), site.size(inner), site.size(count)), outer * inner * column_work
-    return Scatter(site.buffers(node), nest, *spelled, combined, tasks=nest.tasks, work=work)
+    return Scatter(site.buffers(node), nest, *spelled, combined, copies, tasks=nest.tasks, work=work)
 
 
 def plan_cumsum(site: Site, node: Node) -> Cumsum:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from basalt_compile.errors import UnsupportedError
-from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.torch.converters.elementwise import operand
 from basalt_compile.importers.torch.converters.reductions import with_axis
@@ -224,21 +224,9 @@ def _index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node
     if any(map(_is_mask, indices)):
         return _put_by_mask(x, indices, values, accumulate)
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    axes = list(given)
-    lengths = tuple(x.shape[axis] for axis in axes)
-    what = f"an index into {x.name or 'a tensor'} {x.shape}"
-    steps = zip(axes, shapes.dense_strides(lengths), strict=True)
-    places = arithmetic.add_all([indexing.from_start(given[axis], x.shape[axis], what) * step for axis, step in steps])
-    # As in reading, the indices' axes stand where the indexed ones did if those are adjacent, and otherwise first.
-    at = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    rest = [axis for axis in range(x.rank) if axis not in given]
-    order = rest[:at] + axes + rest[at:]
-    moved = views.transpose(x, order)
-    merged = views.reshape(moved, (*moved.shape[:at], sizes.product(lengths), *moved.shape[at + len(axes) :]))
+    merged, places, at = slicing.merged_axes(x, given, max(given) - min(given) == len(given) - 1)
     values = views.reshape(values, values.shape[max(values.rank - (merged.rank - 1 + places.rank), 0) :])
-    return views.transpose(
-        views.reshape(_reduced_into(merged, places, values, at, reduce), moved.shape), shapes.inverse(order)
-    )
+    return views.reshape(_reduced_into(merged, places, values, at, reduce), x.shape)
 
 
 @decomposition("put")
