@@ -24,7 +24,7 @@ class PreparedModel:
         base = import_extra("onnx.backend.base", "onnx")
         from basalt_compile.importers.onnx import loading, model
 
-        self._model = loading.load(source)
+        self._model = loading.load(source, whole=True)
         self._inputs = {value.name: value for value in model.fed_inputs(self._model.graph)}
         self._shapes = {name: model.declared_shape(value) for name, value in self._inputs.items()}
         self._results = base.namedtupledict("Outputs", [value.name for value in self._model.graph.output])

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+from urllib.parse import quote, unquote_to_bytes
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import external_data_helper
 
 from basalt_compile.errors import ParameterError
+from basalt_compile.graph.dtypes import Array
+from basalt_compile.importers.onnx import skimming
 
 LFS_POINTER = b"version https://git-lfs"
 IR_VERSION_TAG = b"\x08"  # field 1, with which every writer starts a model
@@ -51,16 +56,22 @@ def _refuse_pointer(start: bytes, what: str) -> None:
         raise ParameterError(f"{what} is a Git LFS pointer, not the file itself: fetch it with `git lfs pull`")
 
 
-def _parse(data: bytes, what: str) -> onnx.ModelProto:
-    _refuse_pointer(data, what)
-    if not data.startswith(IR_VERSION_TAG):
-        raise ParameterError(f"{what} is not an ONNX model: it {f'starts with {data[:16]!r}' if data else 'is empty'}")
+def _parse(file: BinaryIO, what: str, location: str | None = None) -> onnx.ModelProto:
+    """Given the file's location, it leaves large tensors there."""
+    _refuse_pointer(start := file.read(len(LFS_POINTER)), what)
+    if not start.startswith(IR_VERSION_TAG):
+        found = f"starts with {start[:16]!r}" if start else "is empty"
+        raise ParameterError(f"{what} is not an ONNX model: it {found}")
+    model, size = onnx.ModelProto(), file.seek(0, os.SEEK_END)
     try:
-        return onnx.ModelProto.FromString(data)
+        if location:
+            skimming.merge(model, file, 0, size, location)
+        else:
+            file.seek(0)
+            model.ParseFromString(file.read())
     except DecodeError as error:
-        raise ParameterError(
-            f"{what} is truncated or damaged: its {len(data)} bytes are not a whole ONNX model"
-        ) from error
+        raise ParameterError(f"{what} is truncated or damaged: its {size} bytes are not a whole ONNX model") from error
+    return model
 
 
 def _external_file(location: str, model_path: Path) -> Path:
@@ -75,40 +86,73 @@ def _external_file(location: str, model_path: Path) -> Path:
     return path
 
 
-def _read_external(tensor: onnx.TensorProto, model_path: Path | None) -> None:
+def _location(path: Path) -> str:
+    """A checked file, as the tensors of a loaded model name it. Protobuf's strings cannot hold every path."""
+    return quote(os.fsencode(path.absolute()))
+
+
+def _locate_external(model: onnx.ModelProto, model_path: Path | None) -> Iterator[onnx.TensorProto]:
+    """Check where each external tensor is, and give it that file's `_location`."""
+    files = {_location(model_path): model_path} if model_path else {}
+    for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
+        try:
+            info = external_data_helper.ExternalDataInfo(tensor)
+        except ValueError as error:
+            raise ParameterError(f"the place of the external data of {tensor.name!r} is damaged: {error}") from error
+        what = f"the external data {info.location!r}"
+        if model_path is None:
+            raise ParameterError(f"{what} is missing from the model: give the model's path")
+        if info.location not in files:
+            files[info.location] = _external_file(info.location, model_path)
+            with files[info.location].open("rb") as file:
+                _refuse_pointer(file.read(len(LFS_POINTER)), what)
+        if (info.offset or 0) + (info.length or 0) > files[info.location].stat().st_size:
+            raise ParameterError(f"{what} is truncated: it ends within {tensor.name!r}")
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = _location(files[info.location])
+        yield tensor
+
+
+def external_bytes(tensor: onnx.TensorProto) -> Array:
+    """The data of a loaded model's tensor that is still in its file."""
+    info = external_data_helper.ExternalDataInfo(tensor)
+    path = os.fsdecode(unquote_to_bytes(info.location))
     try:
-        info = external_data_helper.ExternalDataInfo(tensor)
-    except ValueError as error:
-        raise ParameterError(f"the place of the external data of {tensor.name!r} is damaged: {error}") from error
-    if model_path is None:
-        raise ParameterError(f"the external data {info.location!r} is missing from the model: give the model's path")
-    with _external_file(info.location, model_path).open("rb") as file:
-        _refuse_pointer(file.read(len(LFS_POINTER)), f"the external data {info.location!r}")
-        if (info.offset or 0) + (info.length or 0) > os.fstat(file.fileno()).st_size:
-            raise ParameterError(f"the external data {info.location!r} is truncated: it ends within {tensor.name!r}")
-        file.seek(info.offset or 0)
-        tensor.raw_data = file.read(info.length)
+        return np.fromfile(path, np.uint8, -1 if info.length is None else info.length, offset=info.offset or 0)
+    except OSError as error:
+        raise ParameterError(f"cannot read {path}: {error.strerror}") from error
+
+
+def take_in(tensor: onnx.TensorProto) -> None:
+    """Read such a tensor's data into it."""
+    tensor.raw_data = external_bytes(tensor).tobytes()
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
 
 
-def load(source: Any) -> onnx.ModelProto:
-    """A model with all of its data, from a path, a `ModelProto` or its bytes."""
+def load(source: Any, *, whole: bool = False) -> onnx.ModelProto:
+    """A model from a path, a `ModelProto` or its bytes. Unless `whole`, large tensors stay in their files for now."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     what = str(path or "the model")
     if path is not None:
         try:
-            model = _parse(path.read_bytes(), what)
+            with path.open("rb") as file:
+                if file.seekable():
+                    model = _parse(file, what, _location(path))
+                else:  # a pipe
+                    model = _parse(io.BytesIO(file.read()), what)
         except OSError as error:
             raise ParameterError(f"cannot read {path}: {error.strerror}") from error
     elif isinstance(source, bytes):
-        model = _parse(source, what)
+        model = _parse(io.BytesIO(source), what)
     elif isinstance(source, onnx.ModelProto):
         model = source
     else:
         raise ParameterError(f"an ONNX model is a path, a ModelProto or its bytes, not {type(source).__name__}")
     if not model.HasField("graph") or not model.opset_import:
         raise ParameterError(f"{what} is truncated, or is not an ONNX model: it lacks a graph or an opset")
-    for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
-        _read_external(tensor, path)
+    for tensor in _locate_external(model, path):
+        if whole:
+            take_in(tensor)
     return model

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import re
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import external_data_helper, helper, numpy_helper
 
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
+from basalt_compile.importers.onnx import loading
 from basalt_compile.ops import arithmetic, leaves
 from basalt_compile.ops.elementwise import CAST, cast
 from basalt_compile.ops.quantization import NIBBLES
@@ -45,12 +48,23 @@ def _dense(tensor: onnx.SparseTensorProto) -> Array:
     return dense
 
 
+def _read(tensor: onnx.TensorProto) -> Array:
+    """A tensor that is still in its file. Elements of whole bytes go straight into their array."""
+    if tensor.data_type not in _DTYPES:
+        loading.take_in(whole := copy.copy(tensor))
+        return numpy_helper.to_array(whole)
+    elements = loading.external_bytes(tensor).view(_DTYPES[tensor.data_type])
+    if elements.size != math.prod(tensor.dims):
+        raise ValueError(f"its shape is {tuple(tensor.dims)}, but it has {elements.size} elements")
+    return elements.reshape(tensor.dims)
+
+
 def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
     """A tensor's values, dense."""
     if isinstance(tensor, onnx.SparseTensorProto):
         return _dense(tensor)
     try:
-        return numpy_helper.to_array(tensor)
+        return _read(tensor) if external_data_helper.uses_external_data(tensor) else numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise ParameterError(f"the tensor {tensor.name!r} is truncated or damaged: {error}") from error
 
