@@ -17,7 +17,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.native.context import common_context
 from basalt_compile.native.variable import write_all
-from basalt_compile.ops import effects, leaves, random, resetting, views
+from basalt_compile.ops import effects, leaves, random, resetting, scales, views
 
 
 def _listed(tensors: Any, what: str) -> list[Tensor]:
@@ -78,6 +78,10 @@ class Graph:
             for node in walk.ordered(self._output_nodes)
             if node.op is leaves.PARAMETER
         ]
+
+    def quantization(self, tensor: Tensor) -> scales.Quantization | None:
+        """The scale and the zero point of an integer input or output, if the model's file gave them."""
+        return scales.quantization_of(node_of(tensor, "an input or an output"), self._output_nodes)
 
     def reset_state(self) -> None:
         """Put the buffers that an imported model writes in inference back to their values at its import."""

@@ -24,6 +24,7 @@ from basalt_compile.ops.elementwise import CAST
 
 MAX_FOLDED = 64  # elements; shapes and lists of pads are this small, and anything larger is left to the compiler
 MAX_DENOMINATOR = 1024  # sizes times such fractions are exact in float32
+BIND_THEM = ": bind them with constants="
 
 
 class NotKnownError(UnsupportedError):
@@ -187,7 +188,7 @@ def not_known(node: Node, what: str) -> NotKnownError:
     inputs = [str(leaf.name) for leaf in nodes if leaf.op is leaves.INPUT]
     dims = () if inputs else walk.dimension_names(nodes)
     if inputs:
-        cause = f"the values of {', '.join(map(repr, inputs))}: bind them with constants="
+        cause = f"the values of {', '.join(map(repr, inputs))}{BIND_THEM}"
     elif dims:
         cause = f"the size of {', '.join(map(repr, sorted(dims)))}: fix it with dims="
     else:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
+from basalt_compile.errors import ShapeError, UnsupportedError
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.leaves import parameter
 from basalt_compile.frontend.tensor import derived
@@ -18,6 +18,7 @@ from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common.known import NotKnownError
+from basalt_compile.importers.common.names import check_names
 from basalt_compile.importers.onnx import loading, operators, tensors
 from basalt_compile.importers.onnx.scope import Scope, describe, initializers, needed
 from basalt_compile.ops import leaves
@@ -91,13 +92,6 @@ def _placeholder(value: onnx.ValueInfoProto, dims: Mapping[str, int]) -> Node:
     return leaves.placeholder(value.name, shape, dtype)
 
 
-def _check_names(given: Any, allowed: Sequence[str], what: str) -> None:
-    for name in given:
-        if name not in allowed:
-            listed = ", ".join(map(repr, allowed[:20])) + (", ..." if len(allowed) > 20 else "")
-            raise ParameterError(f"the model has no {what} named {name!r}: it has {listed or 'none'}")
-
-
 def _parameters(graph: onnx.GraphProto, trainable: bool | Sequence[str]) -> Iterator[tuple[str, Node]]:
     """Parameters for the named weights; or for all float tensors but single numbers, masks and statistics."""
     floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -109,7 +103,7 @@ def _parameters(graph: onnx.GraphProto, trainable: bool | Sequence[str]) -> Iter
         names = [name for name, tensor in stored.items() if tensor.dims and name not in fixed]
     else:
         names = [trainable] if isinstance(trainable, str) else list(trainable)
-        _check_names(names, list(stored), "floating-point weight")
+        check_names(names, list(stored), "floating-point weight")
     for name in names:
         array = tensors.to_array(stored[name])
         if trainable is not True or (np.abs(array) < dtypes.float_limits(array.dtype).max).all():
@@ -159,8 +153,8 @@ def convert(
         raise UnsupportedError(f"the model has opset {opsets['']}, but the onnx package knows {newest}: upgrade it")
     declared = {value.name: value for value in graph.input}
     names = [size for value in fed_inputs(graph) for size in declared_shape(value) if isinstance(size, str)]
-    _check_names(dims, list(dict.fromkeys(names)), "dimension")
-    _check_names(constants, list(declared), "input")
+    check_names(dims, list(dict.fromkeys(names)), "dimension")
+    check_names(constants, list(declared), "input")
     dims = {name: shapes.as_integer(size, f"the dimension {name!r}") for name, size in dims.items()}
 
     values = initializers(graph) | dict(_parameters(graph, trainable) if trainable else ())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from basalt_compile.graph import dtypes
@@ -10,6 +12,9 @@ from basalt_compile.importers.tflite.reading import Tensor, damaged
 from basalt_compile.ops import arithmetic, leaves, reductions
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.quantization import dequantize, quantize
+
+# A mean of codes is often a tie, which LiteRT rounds away from zero. This scale moves ties, and no other means, so.
+JUST_UNDER_ONE = 1 - 2.0**-20
 
 
 def parameters(tensor: Tensor) -> tuple[Node, Node]:
@@ -42,6 +47,14 @@ def recoded(stored: Node, source: Tensor, destination: Tensor) -> Node:
     if not (source.is_quantized and destination.is_quantized) or parameters(source) == parameters(destination):
         return stored
     return encoded(decoded(stored, source), destination)
+
+
+def averaged(stored: Node, mean: Callable[[Node], Node]) -> Node:
+    """Weighted means of floats; or of codes, as codes with the same scale."""
+    if dtypes.is_float(stored.dtype):
+        return mean(stored)
+    one, nearly_one = (leaves.scalar(scale, dtypes.FLOAT32) for scale in (1, JUST_UNDER_ONE))
+    return quantize(mean(dequantize(stored, one)), nearly_one, leaves.scalar(0, stored.dtype))
 
 
 def clipped(value: Node, low: float, high: float, tensor: Tensor) -> Node:

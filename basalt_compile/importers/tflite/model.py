@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.frontend.graph import Graph
+from basalt_compile.frontend.leaves import parameter
 from basalt_compile.frontend.tensor import derived
-from basalt_compile.graph import shapes
+from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers.tflite import registry
+from basalt_compile.importers.common.names import check_names
+from basalt_compile.importers.tflite import coding, registry
 from basalt_compile.importers.tflite.reading import Subgraph, Tensor, pick
 from basalt_compile.importers.tflite.scope import Conversion, Scope, describe
-from basalt_compile.ops import leaves
+from basalt_compile.ops import effects, leaves
+from basalt_compile.ops.resetting import starts_at
+from basalt_compile.ops.scales import WITH_SCALE
 
 BATCH = "batch"
 
@@ -34,10 +40,8 @@ def _placeholders(tensors: Sequence[Tensor], dims: Mapping[str, int]) -> list[No
     ]
     dims = {name: shapes.as_integer(size, f"the dimension {name!r}") for name, size in dims.items()}
     allowed = list(dict.fromkeys(name for axes in free for name in axes.values()))
-    for name, size in dims.items():
-        own = name == BATCH and (size == 1 or all(tensor.shape[:1] == (size,) for tensor in tensors))
-        if name not in allowed and not own:
-            raise ParameterError(f"the model has no dimension named {name!r}: its free ones are {allowed}")
+    fixed_already = dims.get(BATCH) == 1 or all(tensor.shape[:1] == (dims.get(BATCH),) for tensor in tensors)
+    check_names([name for name in dims if name != BATCH or not fixed_already], allowed, "free dimension")
     inputs = []
     for name, tensor, axes in zip(names, tensors, free, strict=True):
         shape = [dims.get(axes[axis], axes[axis]) if axis in axes else size for axis, size in enumerate(tensor.shape)]
@@ -46,7 +50,28 @@ def _placeholders(tensors: Sequence[Tensor], dims: Mapping[str, int]) -> list[No
 
 
 def _parameters(subgraphs: Sequence[Subgraph], trainable: bool | Sequence[str]) -> dict[Tensor, Node]:
-    return {}
+    """Parameters for the named weights; or for all float tensors but single numbers and masks."""
+    read = (tensor for subgraph in subgraphs for operator in subgraph.operators for tensor in operator.inputs)
+    stored = [x for x in dict.fromkeys(read) if x and "float" in x.kind and x.data and not x.is_variable]
+    if isinstance(trainable, bool):
+        chosen = [x for x in stored if x.shape and (np.abs(x.array()) < dtypes.float_limits(x.dtype).max).all()]
+        if not chosen:
+            raise ParameterError("the model has no floating-point weights to train: import its float version")
+    else:
+        names = [trainable] if isinstance(trainable, str) else list(trainable)
+        check_names(names, [tensor.name for tensor in stored], "floating-point weight")
+        chosen = [tensor for tensor in stored if tensor.name in names]
+    return {tensor: parameter(tensor.array(), tensor.name, dtypes.computing(tensor.dtype))._node for tensor in chosen}
+
+
+def _with_effects(y: Node, conversion: Conversion, scaled: Sequence[tuple[Node, Tensor]]) -> Node:
+    for key, value in conversion.updates().items():
+        variable = conversion.variables[key]
+        y = starts_at(effects.with_update(y, variable.state, value), variable.state, variable.start)
+    for codes, tensor in scaled:
+        if tensor.is_quantized and len(tensor.scales) == 1:
+            y = WITH_SCALE.make(y, codes, *coding.parameters(tensor))
+    return y
 
 
 def convert(subgraphs: Sequence[Subgraph], dims: Mapping[str, int], trainable: bool | Sequence[str]) -> Graph:
@@ -56,4 +81,8 @@ def convert(subgraphs: Sequence[Subgraph], dims: Mapping[str, int], trainable: b
     conversion = Conversion(subgraphs, _parameters(subgraphs, trainable) if trainable else {})
     inputs = _placeholders(main.inputs, dims)
     outputs = Scope(conversion).run(main, inputs)
+    if not outputs:
+        raise UnsupportedError("the model has no outputs")
+    fed, results = list(zip(inputs, main.inputs, strict=True)), zip(outputs, main.outputs, strict=True)
+    outputs = [_with_effects(y, conversion, [(y, tensor), *fed]) for y, tensor in results]
     return Graph([derived(node) for node in inputs], [derived(node) for node in outputs])

@@ -20,6 +20,7 @@ from basalt_compile.graph.dtypes import Array, DType
 
 SCHEMA_VERSION = 3
 ABSENT = -1  # in place of an optional input's index
+_HELD_AS = {"int4": "int8", "resource": "int32"}
 
 
 def names_of(enumeration: type) -> dict[int, str]:
@@ -47,8 +48,8 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        """The dtype of its elements. Codes of 4 bits are widened."""
-        if self.obstacle or (name := "int8" if self.kind == "int4" else self.kind) not in dtypes.SUPPORTED:
+        """The dtype of its elements. Codes of 4 bits are widened, and a variable's handle is a number."""
+        if self.obstacle or (name := _HELD_AS.get(self.kind, self.kind)) not in dtypes.SUPPORTED:
             raise UnsupportedError(f"the tensor {self.name!r} is {self.obstacle or f'of type {self.kind}'}")
         return dtypes.SUPPORTED[name]
 
@@ -109,7 +110,9 @@ def pick(items: Sequence[Any], index: int, what: str) -> Any:
 
 @functools.cache
 def _fields(options: type) -> list[str]:
-    names = [name for name in vars(options) if name[0].isupper() and not name.startswith(("Init", "GetRootAs"))]
+    names = [
+        name for name in vars(options) if name[0].isupper() and name != "Init" and not name.startswith("GetRootAs")
+    ]
     return [name for name in names if not name.endswith(("AsNumpy", "Length", "IsNone", "BufferHasIdentifier"))]
 
 

@@ -38,6 +38,7 @@ class Conversion:
     parameters: Mapping[Tensor, Node]
     variables: dict[Hashable, Variable] = field(default_factory=dict)
     latest: dict[Hashable, Node] = field(default_factory=dict)  # each variable's value at this point of a call
+    handles: dict[str, int] = field(default_factory=dict)
     converted: int = 0
 
     def declare(self, key: Hashable, name: str, start: Array) -> None:
@@ -52,6 +53,10 @@ class Conversion:
             raise damaged(f"the variable {old.name!r} is {old.dtype}, but is given {value.dtype}")
         self.latest[key] = views.assume_shape(value, old.shape, f"the variable {old.name!r}")
 
+    def updates(self) -> dict[Hashable, Node]:
+        """The values of the variables that have been written."""
+        return {key: value for key, value in self.latest.items() if value is not self.variables[key].state}
+
 
 def describe(operator: Operator) -> str:
     """An operator, and the name of its first output."""
@@ -59,13 +64,13 @@ def describe(operator: Operator) -> str:
 
 
 class Scope:
-    """One run of a subgraph: each tensor's node as it is stored, or for a handle its variable's key."""
+    """One run of a subgraph: each tensor's node, as it is stored."""
 
     def __init__(self, conversion: Conversion, depth: int = 0) -> None:
         self.conversion, self.depth = conversion, depth
-        self.values: dict[Tensor, Any] = dict(conversion.parameters)
+        self.values: dict[Tensor, Node] = dict(conversion.parameters)
 
-    def read(self, tensor: Tensor) -> Any:
+    def read(self, tensor: Tensor) -> Node:
         """A tensor's value at this point."""
         if tensor.is_variable and tensor not in self.values:
             if tensor not in self.conversion.variables:
@@ -79,7 +84,7 @@ class Scope:
             self.values[tensor] = leaves.constant(tensor.array(), tensor.dtype, name=tensor.name or None, copy=False)
         return self.values[tensor]
 
-    def run(self, subgraph: Subgraph, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, subgraph: Subgraph, inputs: Sequence[Node]) -> list[Node]:
         """A subgraph's outputs for these inputs. An error is made to name its operator."""
         if len(inputs) != len(subgraph.inputs):
             raise damaged(f"a subgraph takes {len(subgraph.inputs)} inputs, but is given {len(inputs)}")
@@ -91,7 +96,7 @@ class Scope:
             try:
                 self.values.update(zip(operator.outputs, Call(self, operator).results(), strict=True))
             except BasaltError as error:
-                error.args = (f"{describe(operator)}: {error}",)
+                error.args = (f"{describe(operator)}: {str(error).removesuffix(known.BIND_THEM)}",)
                 raise
         return [self.read(tensor) for tensor in subgraph.outputs]
 
@@ -111,9 +116,15 @@ class Call:
             raise UnsupportedError(f"its {option} is {self[option]}, which is unknown")
         return name
 
+    def has(self, index: int) -> bool:
+        """Whether an optional input is there."""
+        return index < len(self.operator.inputs) and self.operator.inputs[index] is not None
+
     def input(self, index: int) -> Tensor:
-        """The record of an input that is there."""
-        return pick(self.operator.inputs, index, "input")
+        """The record of an input that must be there."""
+        if (tensor := pick(self.operator.inputs, index, "input")) is None:
+            raise damaged(f"its input {index} is left out")
+        return tensor
 
     @property
     def output(self) -> Tensor:
@@ -124,30 +135,31 @@ class Call:
         """An input as it is stored."""
         return self.scope.read(self.input(index))
 
-    def subgraph(self, option: str, inputs: Sequence[Any]) -> list[Any]:
+    def value(self, index: int) -> Node:
+        """What an input stands for."""
+        return coding.decoded(self.stored(index), self.input(index))
+
+    def subgraph(self, option: str, inputs: Sequence[Node]) -> list[Node]:
         """The outputs, for these inputs, of the subgraph that an option names."""
         if self.scope.depth >= MAX_DEPTH:
             raise damaged("its subgraphs call each other without end")
         subgraph = pick(self.conversion.subgraphs, self[option], "subgraph")
         return Scope(self.conversion, self.scope.depth + 1).run(subgraph, inputs)
 
-    def results(self) -> list[Any]:
+    def results(self) -> list[Node]:
         """The outputs, as they are stored."""
         converter, tensors = registry.table()[self.operator.name], self.operator.inputs
         if not converter.accepts([tensor is not None for tensor in tensors]):
             raise damaged(f"it cannot have the inputs {[tensor and tensor.name for tensor in tensors]}")
-        inputs = [tensor and self.scope.read(tensor) for tensor in tensors]
-        if not converter.on_codes:
-            inputs = [tensor and coding.decoded(x, tensor) for x, tensor in zip(inputs, tensors, strict=True)]
+        read = self.stored if converter.on_codes else self.value
+        inputs = [tensor and read(index) for index, tensor in enumerate(tensors)]
         results = converter.function(self, *inputs)
         results = results if isinstance(results, list) else [results]
         if len(results) != len(self.operator.outputs):
             raise damaged(f"it has {len(results)} results, but {len(self.operator.outputs)} outputs")
         return [self._kept(*pair, converter.on_codes) for pair in zip(results, self.operator.outputs, strict=True)]
 
-    def _kept(self, result: Any, tensor: Tensor, is_stored: bool) -> Any:
-        if not isinstance(result, Node):
-            return result
+    def _kept(self, result: Node, tensor: Tensor, is_stored: bool) -> Node:
         if not is_stored and (dtypes.is_float(result.dtype) == dtypes.is_float(tensor.dtype) or tensor.is_quantized):
             result = coding.encoded(patterns.recognised(result), tensor)
         if result.dtype != tensor.dtype:

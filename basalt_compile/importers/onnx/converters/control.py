@@ -9,13 +9,13 @@ from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
+from basalt_compile.importers.common.branches import MAX_UNROLLED, only_if
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call, Value
 from basalt_compile.ops import assembly, effects, leaves, views
 from basalt_compile.ops.arithmetic import where
 from basalt_compile.ops.scan import scan
 
-MAX_UNROLLED = 1024  # steps of a loop whose shapes differ from step to step
 MAX_IDLE = 1 << 16  # the trip count of a loop that data may end early, since it still runs every step
 
 
@@ -32,15 +32,6 @@ def _outer_nodes(call: Call) -> set[Node]:
     return {value for value in call.scope.values.values() if isinstance(value, Node)}
 
 
-def _only_if(call: Call, condition: Node, results: Sequence[Node]) -> list[Node]:
-    """A subgraph's results, whose guards fail a call only where the rank-0 condition says that they are wanted."""
-
-    def rule(node: Node) -> Node:
-        return node.with_inputs([node.inputs[0], node.inputs[1] | ~condition]) if node.op is effects.GUARD else node
-
-    return walk.rewrite(results, rule, stop_at=_outer_nodes(call))
-
-
 @converter("If")
 def _if(call: Call, condition: Node) -> list[Value]:
     if (truth := _truth(condition)) is not None:
@@ -52,8 +43,8 @@ def _if(call: Call, condition: Node) -> list[Value]:
         raise refusal from error
     if len(yes) != len(no) or not all(map(_alike, yes, no)):
         raise refusal
-    condition = views.reshape(condition, ())
-    pairs = zip(_only_if(call, condition, yes), _only_if(call, ~condition, no), strict=True)
+    condition, outer = views.reshape(condition, ()), _outer_nodes(call)
+    pairs = zip(only_if(condition, yes, outer), only_if(~condition, no, outer), strict=True)
     return [where(condition, *pair) for pair in pairs]
 
 
@@ -90,7 +81,7 @@ def _loop_in_c(call: Call, count: Size, condition: Node | None, initial: Sequenc
             return [running, *results[: len(values)]], results[len(values) :]
         if len(results) > len(values) or condition is None or (isinstance(count, int) and count > MAX_IDLE):
             raise UnsupportedError("the number of its steps depends on the data")
-        results = _only_if(call, running, [running & views.reshape(again, ()), *results])
+        results = only_if(running, [running & views.reshape(again, ()), *results], _outer_nodes(call))
         return [where(running, *pair) for pair in zip(results, carries, strict=True)], []
 
     last, stacked = scan(body, [start, *initial], [leaves.iota(count)])

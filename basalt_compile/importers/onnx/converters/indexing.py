@@ -5,8 +5,8 @@ from __future__ import annotations
 from basalt_compile.errors import ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
-from basalt_compile.graph.shapes import Shape
 from basalt_compile.importers.common import known
+from basalt_compile.importers.common.gathers import addressed_rows
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, indexing, leaves, reductions, slicing, views
@@ -61,30 +61,14 @@ def _scatter_elements(call: Call, x: Node, indices: Node, updates: Node) -> Node
     return views.reshape(_scattered(call, flattened(x), _element_positions(call, x, indices), updates), x.shape)
 
 
-def _rows(x: Node, indices: Node, batch: int) -> tuple[Node, Node]:
-    """`x` with the axes that tuples of indices address merged into one, and the tuples as positions along it."""
-    depth = batch + known.fixed(indices.shape[-1], "the length of an index")
-    if depth > x.rank:
-        raise ShapeError(f"the indices address {depth} axes, but {x.describe('the data')}")
-    lengths: Shape = x.shape[:depth]
-    parts = [views.positions(indices.shape[:-1], axis) for axis in range(batch)]
-    parts += [
-        indexing.from_start(slicing.getitem(indices, (..., axis - batch)), lengths[axis], "an index")
-        for axis in range(batch, depth)
-    ]
-    terms = [part * stride for part, stride in zip(parts, shapes.dense_strides(lengths), strict=True)]
-    positions = arithmetic.add_all([views.full(indices.shape[:-1], 0, dtypes.INT64), *terms])
-    return views.reshape(x, (sizes.product(lengths), *x.shape[depth:])), positions
-
-
 @converter("GatherND")
 def _gather_nd(call: Call, x: Node, indices: Node) -> Node:
-    return indexing.GATHER.make(*_rows(x, indices, call.get("batch_dims", 0)), axis=0)
+    return indexing.GATHER.make(*addressed_rows(x, indices, call.get("batch_dims", 0)), axis=0)
 
 
 @converter("ScatterND")
 def _scatter_nd(call: Call, x: Node, indices: Node, updates: Node) -> Node:
-    return views.reshape(_scattered(call, *_rows(x, indices, 0), updates), x.shape)
+    return views.reshape(_scattered(call, *addressed_rows(x, indices, 0), updates), x.shape)
 
 
 @converter("TensorScatter")

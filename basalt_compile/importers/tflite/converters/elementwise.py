@@ -85,11 +85,22 @@ def activation(call: Call) -> str:
     return call.choice("FusedActivationFunction", tflite.ActivationFunctionType)
 
 
+def activation_function(call: Call, name: str | None = None) -> Callable[[Node], Node]:
+    """A recurrent layer's fused activation function, or the one named."""
+    if (name := name or activation(call)) == "TANH":
+        return transcendental.tanh
+    return lambda y: arithmetic.clip(y, *(None if math.isinf(bound) else bound for bound in _bounds(name)))
+
+
+def _bounds(name: str) -> tuple[float, float]:
+    if name not in BOUNDS:
+        raise UnsupportedError(f"the fused activation {name} is not supported")
+    return BOUNDS[name]
+
+
 def activated(call: Call, y: Node) -> Node:
     """An operator's result after its fused activation function."""
-    if (name := activation(call)) not in BOUNDS:
-        raise UnsupportedError(f"the fused activation {name} is not supported")
-    return coding.clipped(y, *BOUNDS[name], call.output)
+    return coding.clipped(y, *_bounds(activation(call)), call.output)
 
 
 @converter(*UNARY)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 import tflite
 
 from basalt_compile.errors import ShapeError, UnsupportedError
@@ -12,16 +11,14 @@ from basalt_compile.graph.shapes import Shape
 from basalt_compile.importers.common import known
 from basalt_compile.importers.tflite import coding
 from basalt_compile.importers.tflite.converters.elementwise import activated
-from basalt_compile.importers.tflite.reading import damaged
+from basalt_compile.importers.tflite.reading import Tensor, damaged
 from basalt_compile.importers.tflite.registry import converter
 from basalt_compile.importers.tflite.scope import Call
 from basalt_compile.ops import contraction, convolution, leaves, pooling, views, windows
-from basalt_compile.ops.quantization import dequantize, quantize
+from basalt_compile.ops.elementwise import cast
+from basalt_compile.ops.quantization import DEQUANTIZE
 from basalt_compile.ops.transcendental import sqrt
 from basalt_compile.ops.windows import channels_first, channels_last
-
-# A mean of codes is often a tie, which goes away from zero. This moves ties, and nothing else, that way.
-JUST_UNDER_ONE = 1 - 2.0**-20
 
 
 def of_rank(x: Node, rank: int, what: str) -> Node:
@@ -35,19 +32,27 @@ def of_rank(x: Node, rank: int, what: str) -> Node:
 
 def layer_input(call: Call, x: Node, weights: int, axes: range, asymmetric: bool) -> Node:
     """What a layer multiplies by the input at `weights`. Floats are rounded if those are codes, unless it trains."""
-    dynamic = call.input(weights).is_quantized and not call.input(0 if weights else 1).is_quantized
-    return coding.rounded_rows(x, axes, asymmetric) if dynamic and not call.conversion.parameters else x
+    if not call.input(weights).is_quantized or not dtypes.is_float(call.output.dtype) or x.op is DEQUANTIZE:
+        return x
+    if call.input(weights).kind == "uint8":  # whose bytes are int8 in some releases of TensorFlow
+        raise UnsupportedError("floats with uint8 weights are not supported: convert the model again")
+    return x if call.conversion.parameters else coding.rounded_rows(x, axes, asymmetric)
 
 
-def _finished(call: Call, y: Node, bias: Node | None, at: int = 2, source: int = 0) -> Node:
-    """An integer bias counts in the unit of the product's sums, whatever scale the file gives it."""
-    if bias is not None:
-        if not dtypes.is_float((stored := call.stored(at)).dtype):
-            unit = call.input(source).scales.astype(np.float64)[:1] * call.input(1).scales[:None]
-            if stored.count != y.shape[-1] or len(unit) not in (1, stored.count):
-                raise ShapeError(f"a bias of {stored.shape} with {len(unit)} scales does not fit {y.shape}")
-            bias = leaves.constant(known.array(stored, "an integer bias").reshape(-1) * unit, dtypes.FLOAT32)
-        y = y + views.reshape(bias, y.shape[-1:])
+def bias_of(call: Call, index: int, source: Tensor, weights: int) -> Node:
+    """An integer bias counts in the unit of its product's sums, whatever scale the file gives it."""
+    if dtypes.is_float((stored := call.stored(index)).dtype):
+        return stored
+    if len(source.scales) != 1 or len(scales := call.input(weights).scales) not in (1, stored.count):
+        raise damaged(f"the scales of its input and its weights do not suit an integer bias of {stored.shape}")
+    unit = leaves.constant(source.scales * scales, dtypes.FLOAT32)
+    bias = cast(views.reshape(stored, (stored.count,)), dtypes.FLOAT32) * unit
+    return bias if (array := known.value(bias)) is None else leaves.constant(array, bias.dtype)
+
+
+def _finished(call: Call, y: Node, bias: int = 2, source: int = 0) -> Node:
+    if call.has(bias):
+        y = y + views.reshape(bias_of(call, bias, call.input(source), 1), y.shape[-1:])
     return activated(call, y)
 
 
@@ -58,7 +63,7 @@ def _dense(call: Call, x: Node, weight: Node, bias: Node | None = None) -> Node:
     outputs, depth = of_rank(weight, 2, "the weight").shape
     rows = of_rank(views.reshape(x, (-1, depth)), 2, "the input")
     rows = layer_input(call, rows, 1, range(1, 2), call["AsymmetricQuantizeInputs"])
-    y = _finished(call, contraction.matmul(rows, views.transpose(weight)), bias)
+    y = _finished(call, contraction.matmul(rows, views.transpose(weight)))
     return views.reshape(y, (*x.shape[:-1], outputs)) if call["KeepNumDims"] else y
 
 
@@ -77,25 +82,25 @@ def _padding(call: Call) -> str:
     return call.choice("Padding", tflite.Padding).lower()
 
 
-def _convolved(call: Call, x: Node, weight: Node, bias: Node | None, asymmetric: bool) -> Node:
+def _convolved(call: Call, x: Node, weight: Node, asymmetric: bool) -> Node:
     """The weight is [outputs, inputs of a group, height, width]."""
     x = layer_input(call, x, 1, range(1, 4), asymmetric)
     groups = sizes.floor_divide(known.fixed(x.shape[-1], "the number of channels"), weight.shape[1])
     moves = {"stride": _pair(call, "Stride{}"), "dilation": _pair(call, "Dilation{}Factor", 1)}
     y = convolution.conv(channels_first(x), weight, padding=_padding(call), groups=sizes.estimate(groups), **moves)
-    return _finished(call, channels_last(y), bias)
+    return _finished(call, channels_last(y))
 
 
 @converter("CONV_2D")
 def _convolution(call: Call, x: Node, weight: Node, bias: Node | None = None) -> Node:
     weight, by_channel = channels_first(of_rank(weight, 4, "the filter")), len(call.input(1).scales) > 1
-    return _convolved(call, of_rank(x, 4, "the input"), weight, bias, by_channel)
+    return _convolved(call, of_rank(x, 4, "the input"), weight, by_channel)
 
 
 @converter("DEPTHWISE_CONV_2D")
 def _depthwise(call: Call, x: Node, weight: Node, bias: Node | None = None) -> Node:
     weight = views.moveaxis(of_rank(weight, 4, "the filter"), 3, 0)
-    return _convolved(call, of_rank(x, 4, "the input"), weight, bias, True)
+    return _convolved(call, of_rank(x, 4, "the input"), weight, True)
 
 
 @converter("TRANSPOSE_CONV")
@@ -104,13 +109,12 @@ def _transposed_convolution(call: Call, shape: Node, weight: Node, x: Node, bias
     sides: Shape = tuple(known.size_list(views.reshape(shape, (4,)), "the output's shape")[1:3])
     window = windows.as_window(call.operator.name, 2, weight.shape[2:], _pair(call, "Stride{}"), 1)
     padding = windows.as_padding(call.operator.name, _padding(call), window, sides)
-    if call.input(1).is_quantized and not call.input(2).is_quantized and not call.conversion.parameters:
-        x = coding.rounded_rows(x, range(1, 4), True)
+    x = layer_input(call, x, 1, range(1, 4), True)
     whole = channels_last(convolution.conv_transpose(channels_first(x), weight, stride=window.stride))
     moves = zip(padding, sides, whole.shape[1:3], strict=True)
     widths = [(-before, side + before - reach) for (before, _), side, reach in moves]
     fixed = tuple((known.fixed(a, "the padding"), known.fixed(b, "the padding")) for a, b in widths)
-    return _finished(call, windows.pad_sides(whole, fixed), bias, at=3, source=2)
+    return _finished(call, windows.pad_sides(whole, fixed), bias=3, source=2)
 
 
 def _pooled(call: Call, pool: str, x: Node) -> Node:
@@ -128,10 +132,7 @@ def _max_pool(call: Call, x: Node) -> Node:
 
 @converter("AVERAGE_POOL_2D", on_codes=True)
 def _average_pool(call: Call, x: Node) -> Node:
-    if not call.input(0).is_quantized:
-        return activated(call, _pooled(call, "average", x))
-    one, nearly_one = (leaves.scalar(scale, dtypes.FLOAT32) for scale in (1, JUST_UNDER_ONE))
-    codes = quantize(_pooled(call, "average", dequantize(x, one)), nearly_one, leaves.scalar(0, x.dtype))
+    codes = coding.averaged(x, lambda x: _pooled(call, "average", x))
     value = coding.decoded(codes, call.output)
     return codes if (bounded := activated(call, value)) is value else coding.encoded(bounded, call.output)
 
