@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,12 +14,14 @@ from basalt_compile.frontend.leaves import state
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
+from basalt_compile.graph.shapes import Shape
 from basalt_compile.importers.common import known, patterns
 from basalt_compile.importers.tflite import coding, registry
 from basalt_compile.importers.tflite.reading import Operator, Subgraph, Tensor, damaged, names_of, pick
 from basalt_compile.ops import leaves, views
 
 MAX_DEPTH = 16  # of subgraphs that call each other
+MAX_VARIABLE = 1 << 28  # elements. A few bytes of a file can ask for any number, and they are allocated on import
 MAX_OPERATORS = 100_000  # once loops are unrolled
 
 
@@ -41,8 +44,12 @@ class Conversion:
     handles: dict[str, int] = field(default_factory=dict)
     converted: int = 0
 
-    def declare(self, key: Hashable, name: str, start: Array) -> None:
-        """Add a variable."""
+    def declare(self, key: Hashable, name: str, start: Array, shape: Shape) -> None:
+        """Add a variable. Its start is broadcast to its shape."""
+        sides = [known.fixed(size, "a variable's shape") for size in shape]
+        if math.prod(max(side, 1) for side in sides) > MAX_VARIABLE:
+            raise UnsupportedError(f"the variable {name!r} of {shape} has more than {MAX_VARIABLE:,} elements")
+        start = np.broadcast_to(start, sides)
         self.variables[key] = Variable(state(start, name, start.dtype)._node, start)
         self.latest[key] = self.variables[key].state
 
@@ -75,8 +82,8 @@ class Scope:
         if tensor.is_variable and tensor not in self.values:
             if tensor not in self.conversion.variables:
                 zero = coding.parameters(tensor)[1] if tensor.is_quantized else leaves.scalar(0, tensor.dtype)
-                shape = views.full(tensor.shape, 0, tensor.dtype).shape  # refused here if it is too large
-                self.conversion.declare(tensor, tensor.name, np.broadcast_to(known.array(zero, "a zero"), shape))
+                start = known.array(views.reshape(zero, ()), "a variable's zero point")
+                self.conversion.declare(tensor, tensor.name, start, tensor.shape)
             return self.conversion.latest[tensor]
         if tensor not in self.values:
             if not tensor.is_stored:

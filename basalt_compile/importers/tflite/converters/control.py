@@ -36,8 +36,7 @@ def _read(call: Call, handle: Node) -> Node:
 @converter("ASSIGN_VARIABLE", on_codes=True)
 def _assign(call: Call, handle: Node, value: Node) -> list[Node]:
     if (name := _name(call, handle)) not in call.conversion.variables:
-        shape = [known.fixed(size, "a variable's shape") for size in value.shape]
-        call.conversion.declare(name, name, np.broadcast_to(np.zeros((), value.dtype), shape))
+        call.conversion.declare(name, name, np.zeros((), value.dtype), value.shape)
     call.conversion.assign(name, value)
     return []
 
@@ -50,7 +49,8 @@ def _call_once(call: Call) -> list[Node]:
         raise UnsupportedError("it must come before anything else that writes a variable")
     call.subgraph("InitSubgraphIndex", [])
     for key, value in conversion.updates().items():
-        conversion.declare(key, str(conversion.variables[key].state.name), known.array(value, "a variable's start"))
+        name = str(conversion.variables[key].state.name)
+        conversion.declare(key, name, known.array(value, "a variable's start"), value.shape)
     return []
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import tflite
 
 from basalt_compile.errors import ShapeError, UnsupportedError
@@ -86,7 +88,7 @@ def _convolved(call: Call, x: Node, weight: Node, asymmetric: bool) -> Node:
     """The weight is [outputs, inputs of a group, height, width]."""
     x = layer_input(call, x, 1, range(1, 4), asymmetric)
     groups = sizes.floor_divide(known.fixed(x.shape[-1], "the number of channels"), weight.shape[1])
-    moves = {"stride": _pair(call, "Stride{}"), "dilation": _pair(call, "Dilation{}Factor", 1)}
+    moves: dict[str, Any] = {"stride": _pair(call, "Stride{}"), "dilation": _pair(call, "Dilation{}Factor", 1)}
     y = convolution.conv(channels_first(x), weight, padding=_padding(call), groups=sizes.estimate(groups), **moves)
     return _finished(call, channels_last(y))
 
@@ -119,7 +121,7 @@ def _transposed_convolution(call: Call, shape: Node, weight: Node, x: Node, bias
 
 def _pooled(call: Call, pool: str, x: Node) -> Node:
     images, kernel = channels_first(of_rank(x, 4, "the input")), (call["FilterHeight"], call["FilterWidth"])
-    moves = {"stride": _pair(call, "Stride{}"), "padding": _padding(call)}
+    moves: dict[str, Any] = {"stride": _pair(call, "Stride{}"), "padding": _padding(call)}
     if pool == "max":
         return channels_last(pooling.max_pool(images, kernel, **moves))
     return channels_last(pooling.avg_pool(images, kernel, count_include_pad=False, **moves))
