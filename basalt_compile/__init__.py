@@ -17,10 +17,13 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from basalt_compile.facade import Activation, Basalt, OptimizerKind
+    from basalt_compile.frontend.creation import ones, rand, rand_like, randint, randn, randn_like, zeros
     from basalt_compile.frontend.exporting import export
     from basalt_compile.frontend.function import Function, compile
     from basalt_compile.frontend.functions import (
         abs,
+        adaptive_avg_pool2d,
+        adaptive_max_pool2d,
         add,
         all,
         any,
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
         concatenate,
         conv1d,
         conv2d,
+        conv3d,
         conv_transpose2d,
         cos,
         cosh,
@@ -57,6 +61,7 @@ if TYPE_CHECKING:
         exp,
         expand_dims,
         expm1,
+        flatten,
         flip,
         floor,
         floor_divide,
@@ -66,9 +71,11 @@ if TYPE_CHECKING:
         greater,
         greater_equal,
         group_norm,
+        interpolate,
         isfinite,
         isinf,
         isnan,
+        kl_div,
         l1_loss,
         layer_norm,
         leaky_relu,
@@ -95,7 +102,9 @@ if TYPE_CHECKING:
         mse,
         multiply,
         negative,
+        nll_loss,
         not_equal,
+        one_hot,
         ones_like,
         pad,
         power,
@@ -105,6 +114,8 @@ if TYPE_CHECKING:
         remainder,
         repeat,
         reshape,
+        rms_norm,
+        rotary_embedding,
         round,
         sigmoid,
         sign,
@@ -134,6 +145,7 @@ if TYPE_CHECKING:
         transpose,
         tril,
         triu,
+        unsqueeze,
         var,
         where,
         zeros_like,
@@ -156,6 +168,7 @@ _HOMES = {
     "errors": "BasaltError ClosedError CompileError ErrorCode GraphError OutOfMemoryError ParameterError ShapeError "
     "UnsupportedError",
     "facade": "Activation Basalt OptimizerKind",
+    "frontend.creation": "ones rand rand_like randint randn randn_like zeros",
     "frontend.exporting": "export",
     "frontend.function": "Function compile",
     "frontend.graph": "Graph",
@@ -173,7 +186,8 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any name
 
     def __getattr__(name: str) -> Any:
         if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            habits = importlib.import_module(f"{__name__}.frontend.habits")
+            raise habits.missing(f"module {__name__!r}", name, habits.OF_THE_PACKAGE)
         if name in _PACKAGES:
             return importlib.import_module(f"{__name__}.{name}")
         home = next((home for home, names in _HOMES.items() if name in names.split()), "frontend.functions")
@@ -204,6 +218,8 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "abs",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
     "add",
     "all",
     "any",
@@ -229,6 +245,7 @@ __all__ = [
     "constant",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose2d",
     "copy_to_torch",
     "cos",
@@ -246,6 +263,7 @@ __all__ = [
     "expm1",
     "export",
     "fit",
+    "flatten",
     "flip",
     "floor",
     "floor_divide",
@@ -260,9 +278,11 @@ __all__ = [
     "greater_equal",
     "group_norm",
     "input",
+    "interpolate",
     "isfinite",
     "isinf",
     "isnan",
+    "kl_div",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -292,8 +312,11 @@ __all__ = [
     "mse",
     "multiply",
     "negative",
+    "nll_loss",
     "nn",
     "not_equal",
+    "one_hot",
+    "ones",
     "ones_like",
     "onnx_backend",
     "optim",
@@ -302,11 +325,18 @@ __all__ = [
     "power",
     "prod",
     "quantize",
+    "rand",
+    "rand_like",
+    "randint",
+    "randn",
+    "randn_like",
     "reciprocal",
     "relu",
     "remainder",
     "repeat",
     "reshape",
+    "rms_norm",
+    "rotary_embedding",
     "round",
     "save",
     "seed",
@@ -340,7 +370,9 @@ __all__ = [
     "transpose",
     "tril",
     "triu",
+    "unsqueeze",
     "var",
     "where",
+    "zeros",
     "zeros_like",
 ]

@@ -25,6 +25,8 @@ from basalt_compile.ops import (
     pooling,
     random,
     reductions,
+    resizing,
+    rotary,
     slicing,
     transcendental,
     views,
@@ -104,6 +106,8 @@ moveaxis = lift(views.moveaxis)
 swapaxes = lift(views.swapaxes)
 expand_dims = lift(views.expand_dims)
 squeeze = lift(views.squeeze)
+unsqueeze = lift(views.unsqueeze)
+flatten = lift(views.flatten)
 broadcast_to = lift(views.broadcast_to)
 flip = lift(views.flip)
 full = lift(views.full)
@@ -140,9 +144,15 @@ logsumexp = lift(activations.logsumexp)
 
 conv1d = lift(convolution.conv1d)
 conv2d = lift(convolution.conv2d)
+conv3d = lift(convolution.conv3d)
 conv_transpose2d = lift(convolution.conv_transpose2d)
 max_pool2d = lift(pooling.max_pool2d)
 avg_pool2d = lift(pooling.avg_pool2d)
+adaptive_max_pool2d = lift(pooling.adaptive_max_pool2d)
+adaptive_avg_pool2d = lift(pooling.adaptive_avg_pool2d)
+interpolate = lift(resizing.interpolate)
+rotary_embedding = lift(rotary.rotary_embedding)
+rms_norm = lift(normalization.rms_norm)
 layer_norm = lift(normalization.layer_norm)
 group_norm = lift(normalization.group_norm)
 
@@ -151,6 +161,9 @@ l1_loss = lift(losses.l1_loss)
 smooth_l1_loss = lift(losses.smooth_l1_loss)
 cross_entropy = lift(losses.cross_entropy)
 bce_with_logits = lift(losses.bce_with_logits)
+nll_loss = lift(losses.nll_loss)
+kl_div = lift(losses.kl_div)
+one_hot = lift(losses.one_hot)
 stop_gradient = lift(effects.stop_gradient)
 _dropout = lift(random.dropout)
 _attention = lift(attending.attention)

@@ -13,6 +13,8 @@ from basalt_compile.native import context
 from basalt_compile.native.variable import Variable
 from basalt_compile.ops import leaves, views
 
+RANDOM_KEY = "random_key"  # the name of the key of a random tensor
+
 
 def input(name: str, shape: Any, dtype: Any = "float32") -> Tensor:
     """A value that each call supplies. A string in the shape names a dimension whose size may differ between calls."""
@@ -41,10 +43,10 @@ def state(array: Any, name: str | None = None, dtype: Any = None) -> StoredTenso
     return _stored(leaves.STATE, array, name, dtype)
 
 
-def random_key(owner: context.Context | None) -> StoredTensor:
+def random_key(owner: context.Context | None, name: str = "dropout_key") -> StoredTensor:
     """A new state for `ops.random` to draw from, seeded by this context or else the current one."""
     with (owner or context.current()).as_current():
-        return state(context.current().next_seed(), "dropout_key", "uint64")
+        return state(context.current().next_seed(), name, "uint64")
 
 
 def seed(n: int) -> None:
@@ -52,16 +54,17 @@ def seed(n: int) -> None:
     context.current().reseed(n)
 
 
-def _restored(trained: bool, array: Any, name: str | None, frozen: bool) -> StoredTensor:
+def _restored(trained: bool, array: Any, name: str | None, frozen: bool, role: str | None = None) -> StoredTensor:
     tensor = _stored(leaves.PARAMETER if trained else leaves.STATE, array, name, array.dtype)
-    tensor._variable.frozen = frozen
+    tensor._variable.frozen, tensor._variable.role = frozen, role
     return tensor
 
 
 def _pickled(tensor: Tensor) -> tuple[Any, ...]:
     """How `pickle` and `copy` rebuild a leaf, and so a module, in the current context."""
     if isinstance(tensor, StoredTensor):
-        return _restored, (tensor._node.op is leaves.PARAMETER, tensor.numpy(), tensor.name, tensor._variable.frozen)
+        trained, variable = tensor._node.op is leaves.PARAMETER, tensor._variable
+        return _restored, (trained, tensor.numpy(), tensor.name, variable.frozen, variable.role)
     if (node := tensor._node).op is views.TRANSPOSE and leaves.is_variable(node.inputs[0]):  # a tied weight
         return Tensor.transpose, (derived(node.inputs[0]), node.attrs["axes"])
     if (array := leaves.constant_value(node)) is None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import GraphError, ParameterError, ShapeError
+from basalt_compile.frontend import habits
 from basalt_compile.frontend.dimensions import Dimension
 from basalt_compile.frontend.eager import calls, evaluation, tracing, values
 from basalt_compile.frontend.eager.tracing import Trace
@@ -130,6 +131,7 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
             key = (function, *[isinstance(value, Tensor) and value._readable for value in args])
             if type(trace := calls.TRACES.get(key)) is Trace:
                 return _recorded(trace, args)
+        habits.check_keywords(lifted.__name__, kwargs, by_name)
         operands = _Operands([*args, *kwargs.values()])
         kinds = by_position + [rest] * (len(args) - len(by_position))
         positional = [getattr(operands, kind)(value) for kind, value in zip(kinds, args, strict=False)]
@@ -276,19 +278,18 @@ class Tensor(calls.Argument):
 
     def transpose(self, *axes: Any) -> Tensor:
         """The tensor with its axes in the given order; by default, reversed."""
-        if self.ndim == len(axes) == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
+        if len(axes) == 2 and (self.ndim > 2 or (self.ndim == 2 and axes[0] in (0, -2) and axes[1] in (1, -1))):
             raise ParameterError(
-                f"transpose{axes} exchanges the axes in PyTorch, but keeps their order in NumPy: use swapaxes{axes}"
+                f"transpose{axes} exchanges two axes in PyTorch, but is the order of all in NumPy: use swapaxes{axes}"
             )
         return _applied(views.transpose, (self, _one_or_many(axes) if axes else None), {})
-
-    def flatten(self) -> Tensor:
-        """The elements along one axis."""
-        return self.reshape((self.size,))
 
     def __getitem__(self, key: Any) -> Tensor:
         items = key if isinstance(key, tuple) else (key,)
         return _applied(slicing.getitem, (self, tuple(map(_Operands(items).index, items))), {})
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        raise ParameterError("a tensor cannot change in place: write x = x.at[key].set(values), or w.assign(array)")
 
     @property
     def at(self) -> _At:
@@ -343,6 +344,7 @@ class Tensor(calls.Argument):
     __neg__, __invert__, __abs__ = _methods(arithmetic.negative, arithmetic.invert, arithmetic.absolute)
 
     astype, squeeze, swapaxes, clip = _methods(cast, views.squeeze, views.swapaxes, arithmetic.clip)
+    flatten, unsqueeze = _methods(views.flatten, views.unsqueeze)
     sum, prod, mean, var, std = _methods(
         reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std
     )
@@ -376,6 +378,9 @@ class _At:
     def add(self, values: Any) -> Tensor:
         """The tensor with `values` added there. An index may be repeated."""
         return self._combined(values, "add")
+
+
+habits.advise(Tensor, habits.OF_TENSORS)
 
 
 def _shown(size: Size) -> Size:

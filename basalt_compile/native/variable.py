@@ -21,6 +21,7 @@ class Variable:
     def __init__(self, context: Context, shape: tuple[int, ...], dtype: DType, name: str | None = None) -> None:
         self.context, self.shape, self.dtype, self.name = context, shape, dtype, name
         self.frozen = False  # optimizers leave it alone
+        self.role: str | None = None  # "dense" for a weight of [in, out], which PyTorch transposes; "table" for rows
         result = ffi.new("struct buffer **")
         if status := runtime().basalt_buffer_new(context.handle, self.bytes, result):
             raise context.error(status, f"{name or 'a tensor'} of shape {shape} ({self.bytes} bytes)")

@@ -237,6 +237,22 @@ def conv2d(
     )
 
 
+def conv3d(
+    x: Node,
+    weight: Node,
+    bias: Node | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Node:
+    """Convolve [batch, in, depth, height, width] with a weight of [out, in / groups, kd, kh, kw]."""
+    return conv(
+        check_sides("conv3d", x, 3), weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
+
+
 def conv_transpose2d(
     x: Node,
     weight: Node,

@@ -1,4 +1,4 @@
-"""Layer and group norm, and the statistics that batch norm shares with them."""
+"""Layer, RMS and group norm, and the statistics that batch norm shares with them."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.graph import rules, shapes, sizes
+from basalt_compile.graph import dtypes, rules, shapes, sizes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Axes
-from basalt_compile.ops import slicing, views
+from basalt_compile.ops import reductions, slicing, views
 from basalt_compile.ops.activations import relu
 from basalt_compile.ops.composite import composite
-from basalt_compile.ops.elementwise import in_floats
+from basalt_compile.ops.elementwise import cast, in_floats
 from basalt_compile.ops.reductions import SUM
 from basalt_compile.ops.transcendental import sqrt
 
@@ -105,6 +105,26 @@ def layer_norm(x: Node, gamma: Node | None, beta: Node | None, eps: float = 1e-5
     reason = "layer_norm: gamma and beta must match the input's last axes"
     y = y if gamma is None else y * views.assume_shape(gamma, x.shape[-count:], reason)
     return y if beta is None else y + views.assume_shape(beta, x.shape[-count:], reason)
+
+
+def inverse_rms(x: Node, axis: int, eps: float) -> Node:
+    """One over the root of the mean square, along the axes from this one on, in the dtype of arithmetic."""
+    wide = cast(x, dtypes.computing(x.dtype))
+    return 1 / sqrt(reductions.mean(wide * wide, range(axis, x.rank), keepdims=True) + eps)
+
+
+def rms_norm(x: Node, normalized_shape: Any, weight: Node | None = None, eps: float | None = None) -> Node:
+    """`x` over the root of its mean square along the last axes, times `weight`. `eps` is the dtype's by default."""
+    shape = shapes.as_shape(normalized_shape)
+    if not 1 <= len(shape) <= x.rank:
+        raise ShapeError(f"rms_norm: the last axes must be {shape}, but {x.describe('the input')}")
+
+    def scaled(x: Node) -> Node:
+        y = x * inverse_rms(x, x.rank - len(shape), float(np.finfo(x.dtype).eps) if eps is None else check_eps(eps))
+        return y if weight is None else y * views.assume_shape(weight, shape, "rms_norm: the weight")
+
+    x = views.assume_shape(x, (*x.shape[: -len(shape)], *shape), f"rms_norm: the last axes must be {shape}")
+    return in_floats(x, scaled)
 
 
 def group_norm(x: Node, groups: int, gamma: Node | None, beta: Node | None, eps: float = 1e-5) -> Node:

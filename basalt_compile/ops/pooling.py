@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ShapeError
+from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.graph import dtypes, rules, shapes, sizes
 from basalt_compile.graph.node import Node
-from basalt_compile.ops import leaves, reductions, views
+from basalt_compile.graph.shapes import Shape
+from basalt_compile.graph.sizes import Size
+from basalt_compile.ops import arithmetic, indexing, leaves, reductions, views
 from basalt_compile.ops import windows as sliding
-from basalt_compile.ops.arithmetic import equal, isnan, where
+from basalt_compile.ops.arithmetic import equal, floor_divide, isnan, where
 from basalt_compile.ops.composite import composite
 from basalt_compile.ops.convolution import check_sides
+from basalt_compile.ops.effects import stop_gradient
 from basalt_compile.ops.elementwise import cast, in_floats
 from basalt_compile.ops.reductions import MAX, MIN, SUM
 from basalt_compile.ops.windows import Padding, Window, channels_first, channels_last
@@ -117,3 +121,79 @@ def avg_pool2d(
     """The average of each window of [batch, channels, height, width]."""
     x = check_sides("avg_pool2d", x, 2)
     return avg_pool(x, kernel, stride=stride, padding=padding, ceil_mode=ceil_mode, count_include_pad=count_include_pad)
+
+
+def peak_places(count: Size, values: Node, places: Node, taps: Sequence[int]) -> Node:
+    """The place, below `count`, of each window's first maximum, or of its last NaN. Padding's is negative."""
+    values = stop_gradient(values)
+    found = equal(values, reductions.max(values, taps, keepdims=True)) & (places >= 0)
+    first = reductions.min(where(found, places, count), taps)
+    last_nan = reductions.max(where(isnan(values), places, -1), taps)
+    return where(last_nan >= 0, last_nan, first)
+
+
+def _bins(old: Size, new: Size) -> tuple[Node, Node]:
+    """For adaptive pooling, [new, taps]: the places in each bin, and whether a tap is inside it."""
+    at = views.expand_dims(leaves.iota(new), 1)
+    start, end = floor_divide(at * old, new), floor_divide((at + 1) * old + new - 1, new)
+    places = start + leaves.iota(sizes.exact_quotient(old, new) or old // new + 2)
+    return arithmetic.minimum(places, end - 1), places < end
+
+
+def adaptive_avg_pool(x: Node, sides: Shape) -> Node:
+    """`x` with these lengths for its last axes, each element the average of a bin."""
+
+    def average(y: Node) -> Node:
+        first = y.rank - len(sides)
+        y = reductions.mean(y, [axis for axis, new in enumerate(sides, first) if new == 1], keepdims=True)
+        for axis, new in enumerate(sides, first):
+            if (taps := sizes.exact_quotient(y.shape[axis], new)) is None:
+                places, inside = _bins(y.shape[axis], new)
+                inside = views.reshape(inside, inside.shape + (1,) * (y.rank - axis - 1))
+                total = reductions.sum(where(inside, indexing.take(y, places, axis), 0), axis + 1)
+                y = total / cast(reductions.sum(inside, 1), y.dtype)
+            elif taps != 1:
+                y = reductions.mean(views.reshape(y, shapes.replaced(y.shape, axis, new, taps)), axis + 1)
+        return y
+
+    return in_floats(x, average)
+
+
+def adaptive_max_pool(x: Node, sides: Shape) -> list[Node]:
+    """`x` with these lengths for its last axes, each element the largest of a bin; and its place in those axes."""
+    first = x.rank - len(sides)
+    count = sizes.product(x.shape[first:])
+    values, places = x, views.reshape(leaves.iota(count), (1,) * first + x.shape[first:])
+    for side, new in reversed(list(enumerate(sides, first))):
+        taken = _bins(x.shape[side], new)[0]
+        values, places = indexing.take(values, taken, side), indexing.take(places, taken, side)
+    best = peak_places(count, values, places, range(first + 1, first + 2 * len(sides), 2))
+    rows, taken = (views.reshape(node, (*x.shape[:first], sizes.product(node.shape[first:]))) for node in (x, best))
+    return [views.reshape(indexing.take_along_axis(rows, taken), best.shape), best]
+
+
+def output_sides(op: str, output_size: Any, rank: int) -> list[Size | None]:
+    """A length for each side, from one for all. None stands for the input's."""
+    each = list(output_size) if isinstance(output_size, list | tuple) else [output_size] * rank
+    sides = [None if side is None else shapes.as_size(side) for side in each]
+    if len(sides) != rank or any(isinstance(side, int) and side < 1 for side in sides):
+        raise ParameterError(f"{op}: output_size must be a positive size, or {rank} of them, not {output_size!r}")
+    return sides
+
+
+def adaptive_sides(op: str, x: Node, output_size: Any, rank: int) -> Shape:
+    """The sides to which adaptive pooling brings [batch, channels, sides...], which may lack the batch."""
+    if x.rank not in (rank + 1, rank + 2):
+        raise ShapeError(f"{op}: the input must be [batch, channels] and {rank} sides, but {x.describe('it')}")
+    pairs = zip(output_sides(op, output_size, rank), x.shape[-rank:], strict=True)
+    return tuple(old if new is None else new for new, old in pairs)
+
+
+def adaptive_avg_pool2d(x: Node, output_size: Any) -> Node:
+    """Images of this height and width, each pixel the average of a bin of those of `x`."""
+    return adaptive_avg_pool(x, adaptive_sides("adaptive_avg_pool2d", x, output_size, 2))
+
+
+def adaptive_max_pool2d(x: Node, output_size: Any) -> Node:
+    """Images of this height and width, each pixel the largest of a bin of those of `x`."""
+    return adaptive_max_pool(x, adaptive_sides("adaptive_max_pool2d", x, output_size, 2))[0]

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError
+from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
-from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
+from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import arithmetic, effects, leaves, views
 from basalt_compile.ops.elementwise import cast, elementwise, in_floats
+from basalt_compile.ops.transcendental import cos, log, sqrt
 
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # 2**64 / φ: odd, so a key takes every value before it repeats
 
@@ -64,6 +66,24 @@ def draws_reference(key: Array, shape: tuple[int, ...]) -> Any:
 def uniform(key: Node, shape: Shape) -> Node:
     """float32 draws in [0, 1), which differ in each call. `key` is a rank-0 uint64 state."""
     return draws(advanced(key), shape)
+
+
+def gaussian(radius: Node, turn: Node) -> Node:
+    """Standard normal draws from two tensors of uniform ones, by the Box-Muller transform."""
+    return sqrt(-2 * log(1 - radius)) * cos(2 * math.pi * turn)
+
+
+def below_one(draws: Node, dtype: DType) -> Node:
+    """Uniform draws in a dtype of floats, in which none rounds up to 1."""
+    step = float(dtypes.float_limits(dtype).epsneg)
+    return cast(arithmetic.floor(draws / step) * step if dtype in dtypes.NARROW_FLOATS else draws, dtype)
+
+
+def integers(coarse: Node, fine: Node, low: Size, high: Size) -> Node:
+    """Whole numbers from `low` up to `high`, from two tensors of uniform draws, which have 24 bits each."""
+    if isinstance(span := high - low, int) and not 0 < span <= 2**40:
+        raise (UnsupportedError if span > 0 else ParameterError)(f"randint: high - low is {span}, not from 1 to 2**40")
+    return cast((cast(coarse, dtypes.FLOAT64) + cast(fine, dtypes.FLOAT64) * 2.0**-24) * span, dtypes.INT64) + low
 
 
 def keys_in(nodes: Iterable[Node]) -> list[Node]:

@@ -15,6 +15,8 @@ from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.ops import arithmetic, assembly, indexing, leaves, views
 from basalt_compile.ops.elementwise import cast, common_dtype
 
+TORCH_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}  # of padding
+
 
 def _from_start(index: Size, length: Size) -> Size:
     """A negative index counts from the end. The sign of a symbolic one may be known only at run time."""
@@ -149,12 +151,16 @@ def pad(x: Node, pad_width: Any, mode: str = "constant", *, constant_values: Any
     The mode is constant, edge, reflect, symmetric or wrap, as in NumPy.
     """
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
-        raise ParameterError(f"pad: the mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}")
+        advice = f": write {TORCH_MODES[mode]!r}, with a pair of widths for each axis" if mode in TORCH_MODES else ""
+        raise ParameterError(f"pad: the mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}{advice}")
     pad_width = pad_width.tolist() if isinstance(pad_width, np.ndarray) else pad_width
     nested = isinstance(pad_width, Sequence) and all(isinstance(pair, Sequence) for pair in pad_width)
     pairs = [shapes.as_shape(pair) for pair in (pad_width if nested else [pad_width])]
     if len(pairs) not in (1, x.rank) or any(len(pair) not in (1, 2) for pair in pairs):
-        raise ShapeError(f"pad: {x.describe('the tensor')}, so give one (before, after) pair or {x.rank} of them")
+        raise ShapeError(
+            f"pad: {x.describe('the tensor')}, so give one (before, after) pair or {x.rank} of them, "
+            "from the first axis on"
+        )
     widths = [(pair[0], pair[-1]) for pair in (pairs * x.rank if len(pairs) == 1 else pairs)]
     if mode == "constant":
         if isinstance(constant_values, Sequence):

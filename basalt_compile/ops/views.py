@@ -297,6 +297,19 @@ def expand_dims(x: Node, axis: int | Sequence[int]) -> Node:
     return reshape(x, [1 if index in new else next(old) for index in range(rank)])
 
 
+def unsqueeze(x: Node, dim: int) -> Node:
+    """`x` with a new axis of length 1 at this position of the result."""
+    return expand_dims(x, shapes.as_axis(dim, x.rank + 1, "unsqueeze"))
+
+
+def flatten(x: Node, start_dim: int = 0, end_dim: int = -1) -> Node:
+    """`x` with the axes from `start_dim` to `end_dim`, inclusive, as one: by default, all of them."""
+    first, last = (shapes.as_axis(axis, max(x.rank, 1), "flatten") for axis in (start_dim, end_dim))
+    if first > last:
+        raise ShapeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim} in {x.shape}")
+    return reshape(x, (*x.shape[:first], sizes.product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
 def squeeze(x: Node, axis: Axes = None) -> Node:
     """`x` without some axes of length 1; by default, without all of them."""
     ones = [index for index, size in enumerate(x.shape) if size == 1 or sizes.is_single(size)]

@@ -6,12 +6,13 @@ from basalt_compile.errors import ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.onnx.converters.linear import gemm
-from basalt_compile.importers.onnx.converters.normalization import inverse_rms, widened
+from basalt_compile.importers.onnx.converters.normalization import widened
 from basalt_compile.importers.onnx.converters.windows import convolve
 from basalt_compile.importers.onnx.extensions import extension
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import activations, arithmetic, contraction, indexing, leaves, normalization, reductions, views
 from basalt_compile.ops.elementwise import cast, in_floats
+from basalt_compile.ops.normalization import inverse_rms
 from basalt_compile.ops.transcendental import sqrt
 
 EPSILON = 1e-12

@@ -18,7 +18,7 @@ from basalt_compile.importers.onnx.converters.attention import attend, by_head, 
 from basalt_compile.importers.onnx.converters.shapes import cut
 from basalt_compile.importers.onnx.extensions import REQUIRED, extension, refuse_inputs
 from basalt_compile.importers.onnx.scope import Call
-from basalt_compile.ops import arithmetic, assembly, effects, indexing, leaves, reductions, slicing, views
+from basalt_compile.ops import arithmetic, assembly, effects, indexing, leaves, reductions, rotary, slicing, views
 from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.elementwise import cast
 
@@ -32,11 +32,7 @@ def _rotated(x: Node, positions: Node, cos_cache: Node, sin_cache: Node, interle
     positions = indexing.checked(positions, cos_cache.shape[0], "a rotary position", from_end=False)
     wide = cast(x, dtypes.computing(x.dtype))
     cos, sin = (views.expand_dims(indexing.take(cache, positions, 0), -3) for cache in (cos_cache, sin_cache))
-    step, second = (2, 1) if interleaved else (1, half)
-    a, b = (views.slice_axis(wide, 3, start, half, step) for start in (0, second))
-    turned = assembly.stack([a * cos - b * sin, b * cos + a * sin], 4 if interleaved else 3)
-    parts = [views.reshape(turned, (*x.shape[:3], 2 * half)), views.slice_axis(wide, 3, 2 * half, depth - 2 * half)]
-    return cast(assembly.concatenate(parts, 3) if depth > 2 * half else parts[0], x.dtype)
+    return cast(rotary.rotate(wide, cos, sin, bool(interleaved)), x.dtype)
 
 
 @extension(

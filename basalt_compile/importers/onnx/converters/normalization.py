@@ -12,6 +12,7 @@ from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, assembly, normalization, reductions, slicing, views
 from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.elementwise import cast, in_floats
+from basalt_compile.ops.normalization import inverse_rms
 from basalt_compile.ops.transcendental import power, sqrt
 
 
@@ -52,12 +53,6 @@ def _layer_norm(call: Call, x: Node, gamma: Node, beta: Node | None = None) -> l
             cast(value, tensors.dtype_of(call["stash_type"])) for value in (mean, 1 / sqrt(variance + call["epsilon"]))
         ]
     return results
-
-
-def inverse_rms(x: Node, axis: int, epsilon: float) -> Node:
-    """One over the root of the mean square, along the axes from this one on."""
-    wide = widened(x)
-    return 1 / sqrt(reductions.mean(wide * wide, range(axis, x.rank), keepdims=True) + epsilon)
 
 
 @converter("RMSNormalization")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from basalt_compile.frontend.leaves import state
@@ -18,7 +16,6 @@ from basalt_compile.native import context
 from basalt_compile.ops import leaves, random, slicing, views
 from basalt_compile.ops.arithmetic import where
 from basalt_compile.ops.elementwise import cast
-from basalt_compile.ops.transcendental import cos, log, sqrt
 
 
 def _uniform(call: Call, shape: Shape) -> Node:
@@ -42,9 +39,8 @@ def _random_uniform(call: Call, like: Node | None = None) -> Node:
 
 @converter("RandomNormal", "RandomNormalLike")
 def _random_normal(call: Call, like: Node | None = None) -> Node:
-    """By the Box-Muller transform."""
     (radius, turn), dtype = _draws(call, like, 2)
-    return cast(sqrt(-2 * log(1 - radius)) * cos(2 * math.pi * turn) * call["scale"] + call["mean"], dtype)
+    return cast(random.gaussian(radius, turn) * call["scale"] + call["mean"], dtype)
 
 
 @converter("Bernoulli")

@@ -18,9 +18,10 @@ from basalt_compile.importers.common import known
 from basalt_compile.importers.onnx.converters.shapes import axes_of
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
-from basalt_compile.ops import arithmetic, indexing, leaves, reductions, slicing, views
-from basalt_compile.ops.arithmetic import absolute, ceil, clip, floor, where
+from basalt_compile.ops import arithmetic, leaves, reductions, slicing, views
+from basalt_compile.ops.arithmetic import absolute, ceil, floor, where
 from basalt_compile.ops.elementwise import as_node, cast
+from basalt_compile.ops.resizing import cubic_weight, read, weighted
 
 TIE = 1e-6  # ONNX Runtime takes a coordinate this near to a half as one
 ROUNDINGS: dict[str, Callable[[Node], Node]] = {
@@ -44,13 +45,6 @@ class Stretch:
 def linear_weight(distance: Node) -> Node:
     """The weight of a sample at this distance, in linear interpolation."""
     return arithmetic.maximum(1 - distance, 0)
-
-
-def cubic_weight(distance: Node, a: float) -> Node:
-    """The weight of a sample at this distance, by Keys's cubic with the slope `a` at 1."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
 def _sources(mode: str, stretch: Stretch, region: tuple[Node, Node] | None, dtype: DType) -> Node:
@@ -88,10 +82,6 @@ def _along(values: Node, x: Node, axis: int) -> Node:
     return views.reshape(values, (values.count, *[1] * (x.rank - 1 - axis)))
 
 
-def _read(x: Node, at: Node, stretch: Stretch) -> Node:
-    return indexing.GATHER.make(x, clip(cast(at, dtypes.INT64), 0, stretch.old - 1), axis=stretch.axis)
-
-
 def _interpolated(call: Call, x: Node, sources: Node, stretch: Stretch) -> Node:
     cubic, squeeze = call["mode"] == "cubic", 1.0
     if call["antialias"]:  # shrinking widens the filter
@@ -104,10 +94,7 @@ def _interpolated(call: Call, x: Node, sources: Node, stretch: Stretch) -> Node:
         weights = where((taps >= 0) & (taps < stretch.old), weights, 0)
     if call["exclude_outside"] or call["antialias"]:
         weights = weights / reductions.sum(weights, 0)
-    rows = zip(slicing.split(taps, 2 * reach), slicing.split(cast(weights, x.dtype), 2 * reach), strict=True)
-    return arithmetic.add_all(
-        [_read(x, views.squeeze(at, 0), stretch) * _along(weight, x, stretch.axis) for at, weight in rows]
-    )
+    return weighted(x, stretch.axis, taps, cast(weights, x.dtype))
 
 
 def _resize_axis(call: Call, x: Node, stretch: Stretch, region: tuple[Node, Node] | None) -> Node:
@@ -119,7 +106,7 @@ def _resize_axis(call: Call, x: Node, stretch: Stretch, region: tuple[Node, Node
         return slicing.repeat(x, int(stretch.scale or 1), stretch.axis)
     if call["mode"] == "nearest":
         sources = cast(_sources(mode, stretch, region, dtypes.FLOAT32), dtypes.FLOAT64)
-        return _read(x, ROUNDINGS[rounding](sources), stretch)
+        return read(x, ROUNDINGS[rounding](sources), stretch.axis)
     return _interpolated(call, x, _sources(mode, stretch, region, dtypes.FLOAT64), stretch)
 
 

@@ -14,7 +14,6 @@ from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
-from basalt_compile.importers.onnx.converters.resize import cubic_weight
 from basalt_compile.importers.onnx.converters.windows import padding_of, window_of
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
@@ -22,6 +21,7 @@ from basalt_compile.ops import arithmetic, contraction, indexing, leaves, reduct
 from basalt_compile.ops import windows as sliding
 from basalt_compile.ops.arithmetic import absolute, clip, floor, where
 from basalt_compile.ops.elementwise import as_node, cast
+from basalt_compile.ops.resizing import cubic_weight
 
 Tap = tuple[Node, Node]  # a whole coordinate along one side, and its weight
 GRID_CUBIC_SLOPE = -0.75

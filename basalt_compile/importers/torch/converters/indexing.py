@@ -19,6 +19,7 @@ from basalt_compile.ops.custom_gradients import no_gradient, with_gradient
 from basalt_compile.ops.effects import stop_gradient
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.indexing import GATHER, checked, scatter
+from basalt_compile.ops.losses import one_hot
 
 _COMBINERS = {
     "sum": "add",
@@ -82,8 +83,7 @@ def _embedding(
 
 @converter("one_hot")
 def _one_hot(call: Call, labels: Node, classes: Any = -1) -> Node:
-    labels = checked(labels, call.shape[-1], "one_hot: a class", from_end=False)
-    return equal(views.expand_dims(labels, -1), leaves.iota(call.shape[-1]))
+    return one_hot(labels, call.shape[-1])
 
 
 def _places(call: Call, x: Node, dim: int, indices: Node) -> Node:

@@ -9,8 +9,7 @@ import torch
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
-from basalt_compile.ops import activations, arithmetic, effects, indexing, leaves, losses, reductions, views
-from basalt_compile.ops.arithmetic import equal, not_equal, where
+from basalt_compile.ops import arithmetic, effects, losses, reductions, views
 from basalt_compile.ops.custom_gradients import with_gradient
 from basalt_compile.ops.effects import stop_gradient
 from basalt_compile.ops.elementwise import cast
@@ -52,10 +51,7 @@ def _bce(call: Call, x: Node, target: Node, weight: Node | None = None, reductio
 def _bce_with_logits(
     call: Call, x: Node, target: Node, weight: Node | None = None, positive: Node | None = None, reduction: int = MEAN
 ) -> Node:
-    x, target = call.working(x), call.working(target)
-    terms = losses.bce_with_logits(x, target, reduction="none")
-    if positive is not None:
-        terms = terms + (positive - 1) * target * activations.softplus(-x)
+    terms = losses.bce_with_logits(call.working(x), call.working(target), pos_weight=positive, reduction="none")
     return _reduced(terms if weight is None else terms * weight, reduction)
 
 
@@ -64,16 +60,9 @@ def _nll(
     call: Call, scores: Node, target: Node, weight: Node | None = None, reduction: int = MEAN, ignored: Any = -100
 ) -> list[Node]:
     scores = views.moveaxis(call.working(scores), min(scores.rank - 1, 1), -1)
-    target, classes = views.reshape(cast(target, dtypes.INT64), scores.shape[:-1]), scores.shape[-1]
-    counted = not_equal(target, ignored)
-    labels = indexing.checked(where(counted, target, 0), classes, "nll_loss: a class label", from_end=False)
-    # A selection, unlike a gather, fuses with the softmax before it, and so does its gradient.
-    column = views.expand_dims(cast(where(counted, labels, -1), dtypes.INT32), -1)
-    terms = -reductions.sum(where(equal(column, leaves.iota(classes, dtypes.INT32)), scores, 0), -1)
-    weights = cast(counted, scores.dtype)
-    if weight is not None:
-        weights = where(counted, indexing.take(call.working(weight), labels, 0), 0)
-        terms = terms * weights
+    target = views.reshape(cast(target, dtypes.INT64), scores.shape[:-1])
+    terms, weights = losses.negative_picks("nll_loss", scores, target, weight, ignored)
+    assert weights is not None
     total = reductions.sum(weights)
     loss = reductions.sum(terms) / total if reduction == MEAN else _reduced(terms, reduction)
     return [loss, total if reduction != NONE or scores.rank == 1 else total * 0][: len(call.results)]

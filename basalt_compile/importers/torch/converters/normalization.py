@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from basalt_compile.errors import ErrorCode
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.node import Node
@@ -59,9 +57,7 @@ def _normalized(x: Node, axes: Sequence[int], eps: float, share: int = 1) -> Nod
 
 @converter("rms_norm")
 def _rms_norm(call: Call, x: Node, shape: Any, weight: Node | None = None, eps: float | None = None) -> Node:
-    x = call.working(x)
-    power = reductions.mean(x * x, range(-len(shape), 0), keepdims=True)
-    return _affine(x * (1 / sqrt(power + (float(np.finfo(x.dtype).eps) if eps is None else eps))), weight, None)
+    return normalization.rms_norm(call.working(x), shape, weight, eps)
 
 
 @converter("group_norm")

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.importers.torch.registry import Call, converter
 from basalt_compile.ops import activations, indexing, random, views
-from basalt_compile.ops.arithmetic import floor, where
+from basalt_compile.ops.arithmetic import where
 from basalt_compile.ops.effects import by_mode, stop_gradient
 from basalt_compile.ops.elementwise import cast
-from basalt_compile.ops.transcendental import cos, log, sqrt
 
 SELU_FLOOR = -1.7580993408473766  # the limit of selu far below 0, which alpha dropout puts in the place of a value
 
@@ -58,9 +56,7 @@ def _rrelu(
 
 @converter("rand", "rand_like")
 def _rand(call: Call, like: Any) -> Node:
-    draws = call.uniform(call.shape)
-    step = float(dtypes.float_limits(call.dtype).epsneg)
-    return floor(draws / step) * step if call.dtype in dtypes.NARROW_FLOATS else draws  # which must not round up to 1
+    return random.below_one(call.uniform(call.shape), call.dtype)
 
 
 @converter("uniform")
@@ -69,8 +65,7 @@ def _uniform(call: Call, like: Node, low: float = 0, high: float = 1) -> Node:
 
 
 def _gaussian(call: Call, shape: Shape) -> Node:
-    """By the Box-Muller transform."""
-    return call.working(sqrt(-2 * log(1 - call.uniform(shape))) * cos(2 * math.pi * call.uniform(shape)))
+    return call.working(random.gaussian(call.uniform(shape), call.uniform(shape)))
 
 
 @converter("randn", "randn_like")
@@ -95,10 +90,7 @@ def _bernoulli(call: Call, like: Node, p: Any = None) -> Node:
 @converter("randint", "randint_like")
 def _randint(call: Call, *arguments: Any) -> Node:
     low, high = (0, *(arguments[:-1] if call.name == "randint" else arguments[1:]))[-2:]
-    if isinstance(high - low, int) and high - low > 2**40:
-        raise UnsupportedError("it is not supported for ranges above 2**40")
-    coarse, fine = (cast(call.uniform(call.shape), dtypes.FLOAT64) for _ in range(2))  # 24 bits each
-    return cast((coarse + fine * 2.0**-24) * (high - low), dtypes.INT64) + low
+    return random.integers(call.uniform(call.shape), call.uniform(call.shape), low, high)
 
 
 @converter("randperm")

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
-from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
 from basalt_compile.importers.torch.registry import Call, converter
-from basalt_compile.ops import arithmetic, convolution, indexing, leaves, pooling, reductions, views
+from basalt_compile.ops import convolution, leaves, pooling, reductions, views
 from basalt_compile.ops import windows as sliding
-from basalt_compile.ops.arithmetic import equal, floor_divide, isnan, where
-from basalt_compile.ops.effects import stop_gradient
 from basalt_compile.ops.elementwise import cast
 
 
@@ -89,15 +86,6 @@ def _window(rank: int, kernel: Any, stride: Any, padding: Any, ceil_mode: bool) 
     }
 
 
-def _peaks(x: Node, rank: int, values: Node, places: Node, taps: Sequence[int]) -> Node:
-    """The place of each window's first maximum, or of its last NaN. Padding has a negative place."""
-    values = stop_gradient(values)
-    found = equal(values, reductions.max(values, taps, keepdims=True)) & (places >= 0)
-    first = reductions.min(where(found, places, sizes.product(x.shape[-rank:])), taps)
-    last_nan = reductions.max(where(isnan(values), places, -1), taps)
-    return where(last_nan >= 0, last_nan, first)
-
-
 @converter(*(f"max_pool{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_with_indices")))
 def _max_pool(
     call: Call, x: Node, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
@@ -113,7 +101,7 @@ def _max_pool(
             sliding.windows(sliding.pad_sides(sliding.channels_last(each), widths, fill), window)
             for each, fill in ((images, dtypes.extremes(x.dtype)[0]), (numbered, -1))
         )
-        results.append(sliding.channels_first(_peaks(x, rank, values, places, window.tap_axes)))
+        results.append(sliding.channels_first(pooling.peak_places(numbered.count, values, places, window.tap_axes)))
     return [_unbatched(result, x) for result in results]
 
 
@@ -138,45 +126,15 @@ def _avg_pool(
     return _unbatched(sliding.channels_first(reductions.sum(patches, window.tap_axes) / divisor), x)
 
 
-def _bins(old: Size, new: Size) -> tuple[Node, Node]:
-    """For adaptive pooling, [new, taps]: the places in each bin, and whether a tap is inside it."""
-    at = views.expand_dims(leaves.iota(new), 1)
-    start, end = floor_divide(at * old, new), floor_divide((at + 1) * old + new - 1, new)
-    places = start + leaves.iota(sizes.exact_quotient(old, new) or old // new + 2)
-    return arithmetic.minimum(places, end - 1), places < end
-
-
 def _sides(call: Call) -> Shape:
     return call.shape[-_rank(call) :]
 
 
 @converter(*(f"{prefix}adaptive_avg_pool{rank}d" for rank in (1, 2, 3) for prefix in ("", "_")))
 def _adaptive_avg_pool(call: Call, x: Node, size: Any) -> Node:
-    y, first = call.working(x), x.rank - _rank(call)
-    y = reductions.mean(y, [axis for axis, new in enumerate(_sides(call), first) if new == 1], keepdims=True)
-    for axis, new in enumerate(_sides(call), first):
-        if (taps := sizes.exact_quotient(y.shape[axis], new)) is not None:
-            y = (
-                y
-                if taps == 1
-                else reductions.mean(views.reshape(y, shapes.replaced(y.shape, axis, new, taps)), axis + 1)
-            )
-        else:
-            places, inside = _bins(y.shape[axis], new)
-            inside = views.reshape(inside, inside.shape + (1,) * (y.rank - axis - 1))
-            total = reductions.sum(where(inside, indexing.take(y, places, axis), 0), axis + 1)
-            y = total / cast(reductions.sum(inside, 1), y.dtype)
-    return y
+    return pooling.adaptive_avg_pool(call.working(x), _sides(call))
 
 
 @converter("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
 def _adaptive_max_pool(call: Call, x: Node, size: Any) -> list[Node]:
-    rank = _rank(call)
-    first, count = x.rank - rank, sizes.product(x.shape[-rank:])
-    values, places = x, views.reshape(leaves.iota(count), (1,) * first + x.shape[first:])
-    for side, new in reversed(list(enumerate(_sides(call), first))):
-        taken = _bins(x.shape[side], new)[0]
-        values, places = indexing.take(values, taken, side), indexing.take(places, taken, side)
-    best = _peaks(x, rank, values, places, range(first + 1, first + 2 * rank, 2))
-    rows, taken = (views.reshape(node, (*x.shape[:first], sizes.product(node.shape[first:]))) for node in (x, best))
-    return [views.reshape(indexing.take_along_axis(rows, taken), call.shape), best]
+    return pooling.adaptive_max_pool(x, _sides(call))
