@@ -89,6 +89,8 @@ def replaced(shape: Shape, axis: int, *new: Size) -> Shape:
 def unify(candidates: Iterable[Size]) -> Size | None:
     """The size that stands for several that must be equal, or None if they provably differ."""
     distinct = list(dict.fromkeys(candidates))
+    if len(distinct) == 1:
+        return distinct[0]
     if any(isinstance(a - b, int) for index, a in enumerate(distinct) for b in distinct[:index]):
         return None
     return min(distinct, key=sizes.complexity)
@@ -110,7 +112,10 @@ def broadcast(*shapes: Shape) -> Shape | None:
 
 def dense_strides(shape: Shape) -> Shape:
     """The strides, in elements, of a contiguous row-major array."""
-    return tuple(sizes.product(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides: list[Size] = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
 
 
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:

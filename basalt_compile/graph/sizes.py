@@ -48,10 +48,9 @@ class Symbolic:
     @property
     def name(self) -> str | None:
         """The dimension's name, if this size is nothing more than that."""
-        match self.terms:
-            case (((str() as name,), 1),):
-                return name
-        return None
+        monomial, factor = self.terms[0]
+        is_atom = factor == 1 and len(monomial) == 1 and len(self.terms) == 1
+        return monomial[0] if is_atom and isinstance(monomial[0], str) else None
 
     def __hash__(self) -> int:
         return self._hash
@@ -71,6 +70,8 @@ class Symbolic:
         return _collect([*self.terms, *_terms(other)]) if _is_size(other) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
+        if type(other) is int and other:  # the commonest case, which leaves the terms in order
+            return Symbolic(tuple([(monomial, factor * other) for monomial, factor in self.terms]))
         if not _is_size(other):
             return NotImplemented
         return _collect((_sorted(a + b), i * j) for a, i in self.terms for b, j in _terms(other))
@@ -113,7 +114,7 @@ def plain(value: Any) -> Any:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, Symbolic | numbers.Integral)
+    return isinstance(value, (int, Symbolic, numbers.Integral))
 
 
 def _terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
@@ -145,10 +146,13 @@ def named(name: str) -> Symbolic:
 
 def product(sizes: Iterable[Size]) -> Size:
     """The product of sizes; 1 for none."""
-    result: Size = 1
+    number, rest = 1, None
     for size in sizes:
-        result = result * size
-    return result
+        if isinstance(size, Symbolic):
+            rest = size if rest is None else rest * size
+        else:
+            number *= size
+    return number if rest is None else rest * number
 
 
 @functools.lru_cache(maxsize=4096)

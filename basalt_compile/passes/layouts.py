@@ -15,7 +15,7 @@ from basalt_compile.passes.computation import Computation, Options
 
 
 def _aligned(x: Node, rank: int) -> Node:
-    return views.reshape(x, (1,) * (rank - x.rank) + x.shape)
+    return x if x.rank == rank else views.reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
 def _best_order(operands: list[Node], accesses: Accesses) -> tuple[int, ...] | None:
