@@ -207,7 +207,8 @@ class Executable:
         if scratch is not None:
             self._prepared = Variable(self.context, (total,), np.dtype(np.uint8), "the function's prepared weights")
         self._constants = []  # another function may page them out, so these very arrays are kept
-        table = []
+        table: list[dict[str, Any]] = []
+        mappings: list[Any] = []
         for (content, written, source), offset in zip(slots, offsets, strict=True):
             if isinstance(content, Variable):
                 table.append({"buffer": content.handle, "written": written, "source": source})
@@ -215,8 +216,10 @@ class Executable:
                 table.append({"buffer": self._prepared.handle, "offset": offset})
             else:
                 self._constants.append(array := content.array)
-                paged = array.nbytes if source and paging.is_paged(array) else 0
-                table.append({"constant": ffi.from_buffer(array), "paged_bytes": paged})
+                table.append({"constant": ffi.from_buffer(array)})
+                if source and paging.is_paged(array) and array.base not in mappings:
+                    mappings.append(array.base)
+                    table[-1] |= {"pages": ffi.from_buffer(array.base), "paged_bytes": len(mappings[-1])}
         routines = self._library.routine(RUN), ffi.NULL if scratch is None else self._library.routine(PREPARE)
         binding = runtime().basalt_binding_new(
             self.context.handle, *routines, scratch or 0, table, len(table), self.threads

@@ -260,6 +260,28 @@ static struct team *take_team(struct context *context, int threads)
     return team;
 }
 
+/* An executor for `prepare`. It gives back the pages of the originals after each step, so that memory never holds both
+ * all of those and all that is made of them. */
+struct preparer {
+    struct executor executor, *pool;
+    const struct binding *binding;
+};
+
+static void run_preparing(struct executor *executor, const struct phase *phase, int worth_sharing)
+{
+    const struct preparer *preparer = (struct preparer *)executor;
+    const struct slot *slots = preparer->binding->slots;
+    struct phase part = *phase;
+    while (part.first < phase->first + phase->steps) {
+        part.steps = part.links ? part.links : 1;
+        run_phase(preparer->pool, &part, worth_sharing);
+        for (const struct slot *slot = slots; slot < slots + preparer->binding->slot_count; slot++)
+            if (slot->pages) madvise(slot->pages, (size_t)slot->paged_bytes, MADV_DONTNEED);
+        part.first += part.steps, part.tasks += part.steps;
+        part.links = 0, part.slices = 0, part.borders = 0;
+    }
+}
+
 /* Runs `prepare` if a source has changed. The caller has borrowed the sources, so none can change meanwhile. */
 static int refresh(struct binding *binding, struct executor *executor)
 {
@@ -272,9 +294,8 @@ static int refresh(struct binding *binding, struct executor *executor)
     if (!workspace) return OUT_OF_MEMORY;
     binding->preparing = generation;
     unlock();
-    binding->prepare(executor, NULL, binding->stored, NULL, workspace->data);
-    for (const struct slot *slot = binding->slots; slot < binding->slots + binding->slot_count; slot++)
-        if (slot->paged_bytes) madvise(slot->constant, (size_t)slot->paged_bytes, MADV_DONTNEED);
+    struct preparer preparer = {{run_preparing}, executor, binding};
+    binding->prepare(&preparer.executor, NULL, binding->stored, NULL, workspace->data);
     lock();
     binding->preparing = 0;
     binding->prepared_version = version;

@@ -20,7 +20,8 @@ struct slot {
     void *constant;
     int written; /* by `run` */
     int source;  /* a buffer that `prepare` reads */
-    int64_t paged_bytes; /* of a constant that is mapped from a file: its pages are given back after `prepare` */
+    void *pages; /* in one slot for each file that constants are mapped from: the mapping, which `prepare` gives back */
+    int64_t paged_bytes;
 };
 
 /* What the shapes of a call decide. */

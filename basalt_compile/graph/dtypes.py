@@ -101,7 +101,7 @@ def to_array(data: Any, dtype: Any = None, *, what: str = "the data") -> Array:
         raise ParameterError(f"{what} is not an array of numbers: {error}") from error
     if not is_real(array.dtype):
         raise ParameterError(f"{what} must hold real numbers of at most 64 bits, but its dtype is {array.dtype}")
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+    if hasattr(data, "mask") and isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):  # np.ma loads slowly
         raise ParameterError(f"{what} has masked values: give them a value with .filled()")
     wanted = as_dtype(dtype if dtype is not None else FLOAT32 if is_float(array.dtype) else array.dtype)
     with np.errstate(all="ignore"):

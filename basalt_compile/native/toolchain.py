@@ -8,10 +8,11 @@ import platform
 import shlex
 import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
+from basalt_compile import progress
 from basalt_compile.errors import CompileError
 from basalt_compile.targets import ALL_TARGETS, Target
 
@@ -55,12 +56,16 @@ class Toolchain:
 
     def build(self, units: Sequence[str], library: Path) -> None:
         """Compile C texts side by side, and link them into a shared library."""
+        progress.report("compiling C")
         names = [f"unit{index}.c" for index in range(len(units))]
         for name, text in zip(names, units, strict=True):
             (library.parent / name).write_text(text, encoding="utf-8")
         if len(names) > 1:
             with ThreadPoolExecutor(len(names)) as pool:
-                list(pool.map(lambda name: run_compiler([*self.command, "-c", name], library.parent), names))
+                jobs = [pool.submit(run_compiler, [*self.command, "-c", name], library.parent) for name in names]
+                for done, job in enumerate(as_completed(jobs), 1):
+                    job.result()
+                    progress.report("compiling C", done, len(jobs))
             names = [f"{name[:-2]}.o" for name in names]
         run_compiler([*self.command, "-shared", *names, "-o", library.name, "-lm"], library.parent)
         for path in library.parent.glob("unit*"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.ops.lowered import PREPARED
 from basalt_compile.passes.access import Access, Accesses
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.schedule import fusion, order
@@ -107,7 +108,8 @@ def _arrange(
     kept = {*given, *(access.source for access in results)}
     found = [] if "chain" in options.skipped else find_chains(graph, kept, set(stored), options.target)
     graph, stand_ins = contract(graph, found)
-    phases = list(_set_apart(order.into_phases(graph), stand_ins))
+    prepares = any(variable.op is PREPARED for variable in updates)  # then every weight is ready to start at once
+    phases = list(_set_apart((order.in_turn if prepares else order.into_phases)(graph), stand_ins))
     chains = {link.group: chain for chain in found for link in chain.links}
 
     ready = {member.node: index + 1 for index, phase in enumerate(phases) for group in phase for member in group.stored}

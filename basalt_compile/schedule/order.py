@@ -110,3 +110,14 @@ def into_phases(graph: nx.DiGraph[Group]) -> list[list[Group]]:
     for group in graph:
         phases[phase[group]].append(group)
     return phases
+
+
+def in_turn(graph: nx.DiGraph[Group]) -> list[list[Group]]:
+    """Phases that finish each result before the next is far along, so that few temporaries are alive at once."""
+    position = {group: index for index, group in enumerate(graph)}
+    phases: list[dict[Group, None]] = []
+    for group in nx.lexicographical_topological_sort(graph, key=position.__getitem__):
+        if not phases or any(other in phases[-1] for other in graph.pred[group]):
+            phases.append({})
+        phases[-1][group] = None
+    return [list(phase) for phase in phases]

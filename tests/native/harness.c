@@ -51,7 +51,7 @@ int main(void)
     context = basalt_context_new(INT64_MAX);
     for (int index = 0; index < SLOTS; index++) {
         status |= basalt_buffer_new(context, stored[index].bytes, &buffers[index]);
-        slots[index] = (struct slot){buffers[index], 0, NULL, stored[index].written, stored[index].source, 0};
+        slots[index] = (struct slot){buffers[index], 0, NULL, stored[index].written, stored[index].source, NULL, 0};
         values[index] = read_block(stored[index].bytes);
     }
     status |= basalt_buffers_copy(context, buffers, values, SLOTS, 1);
