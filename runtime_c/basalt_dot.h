@@ -46,6 +46,8 @@ INLINE ivec widen_pairs(const int8_t *from)
     __asm__("vpmovsxbw %1, %0" : "=v"(wide) : "m"(*(const int8_t(*)[2 * LANES])from));
 #elif SIMD_NEON
     __asm__("sxtl %0.8h, %1.8b" : "=w"(wide) : "w"(load_bytes(from, 8)));
+#elif SIMD_WASM
+    wide = (ivec)wasm_i16x8_load8x8(from);
 #else
     int16_t pairs[2 * LANES];
     for (int at = 0; at < 2 * LANES; at++) pairs[at] = from[at];
@@ -66,6 +68,8 @@ HELPER inline ivec dot_pairs(ivec a, ivec b, ivec sum)
     ivec low, high;
     __asm__("smull %0.4s, %2.4h, %3.4h\n\tsmull2 %1.4s, %2.8h, %3.8h\n\taddp %0.4s, %0.4s, %1.4s" : "=&w"(low), "=&w"(high) : "w"(a), "w"(b));
     sum = ivec_add(sum, low);
+#elif SIMD_WASM
+    sum = ivec_add(sum, (ivec)wasm_i32x4_dot_i16x8((v128_t)a, (v128_t)b));
 #else
     DOT_BY_LANES(int16_t, int16_t, 2);
 #endif

@@ -26,6 +26,10 @@ INLINE void store_bytes(void *to, ivec x)
     memcpy(to, &packed, LANES);
 }
 INLINE void store_shorts(void *to, ivec x) { *(short_vec *)to = to_shorts(x); }
+#elif SIMD_WASM
+INLINE v128_t to_shorts(ivec x) { return wasm_i16x8_narrow_i32x4((v128_t)x, (v128_t)x); }
+INLINE void store_bytes(void *to, ivec x) { wasm_v128_store32_lane(to, wasm_u8x16_narrow_i16x8(to_shorts(x & 255), to_shorts(x & 255)), 0); }
+INLINE void store_shorts(void *to, ivec x) { wasm_v128_store64_lane(to, to_shorts(x), 0); }
 #elif SIMD_GNU
 INLINE void store_bytes(void *to, ivec x) { *(byte_vec *)to = __builtin_convertvector(x, byte_vec); }
 INLINE void store_shorts(void *to, ivec x) { *(short_vec *)to = __builtin_convertvector(x, short_vec); }
@@ -40,6 +44,14 @@ INLINE void store_shorts(void *to, ivec x) { EACH_LANE((int16_t *)to)[lane] = (i
         ivec wide;                                                                   \
         __asm__(widening " %1, %0" : "=v"(wide) : "m"(*(const type(*)[LANES])from)); \
         return wide;                                                                 \
+    }
+#elif SIMD_WASM
+INLINE v128_t widen_bytes(v128_t x, int is_signed) { return is_signed ? wasm_i16x8_extend_low_i8x16(x) : wasm_u16x8_extend_low_u8x16(x); }
+#define LOAD_WHOLE(type, widening)                                                                                          \
+    if (WHOLE(step, live)) {                                                                                                \
+        const int is_signed = (type)-1 < 1;                                                                                 \
+        if (sizeof(type) == 2) return (ivec)(is_signed ? wasm_i32x4_load16x4(from) : wasm_u32x4_load16x4(from));            \
+        return (ivec)wasm_i32x4_extend_low_i16x8(widen_bytes(wasm_v128_load32_zero(from), is_signed));                      \
     }
 #else
 #define LOAD_WHOLE(type, widening)
@@ -105,7 +117,7 @@ INLINE ivec vec_round_between(vec x, vec low, vec high)
     __asm__("vmaxps %2, %1, %0\n\tvminps %3, %0, %0\n\tvcvtps2dq %0, %0" : "=&v"(whole) : "v"(x), "v"(low), "v"(high));
     return whole;
 #else
-    const vec bounded = vec_at_most(vec_select(vec_less(low, x), x, low), high);
+    const vec bounded = vec_at_most(vec_at_least(low, x), high); /* which keeps `low` if x is NaN */
     return ivec_subtract(bits_of(vec_plus(bounded, ROUNDER)), bits_of(vec_splat(ROUNDER)));
 #endif
 }

@@ -14,6 +14,10 @@
 #define SIMD_AVX512 (LANES == 16 && __AVX512F__ + 0)
 #define SIMD_AVX2 (LANES == 8 && __AVX2__ + 0 && __FMA__ + 0)
 #define SIMD_NEON (LANES == 4 && __aarch64__ + 0)
+#define SIMD_WASM (LANES == 4 && __wasm_simd128__ + 0)
+#if SIMD_WASM
+#include <wasm_simd128.h>
+#endif
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
@@ -140,6 +144,10 @@ INLINE vec vec_fma(vec a, vec b, vec c)
 INLINE vec vec_at_least(vec x, vec low) { __asm__("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(low)); return x; }
 INLINE vec vec_at_most(vec x, vec high) { __asm__("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(high)); return x; }
 INLINE vec vec_sqrt(vec x) { __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x)); return x; }
+#elif SIMD_WASM
+INLINE vec vec_at_least(vec x, vec low) { return (vec)wasm_f32x4_pmax((v128_t)x, (v128_t)low); }
+INLINE vec vec_at_most(vec x, vec high) { return (vec)wasm_f32x4_pmin((v128_t)x, (v128_t)high); }
+INLINE vec vec_sqrt(vec x) { return (vec)wasm_f32x4_sqrt((v128_t)x); }
 #else
 INLINE vec vec_at_least(vec x, vec low) { return vec_select(vec_less(x, low), low, x); }
 INLINE vec vec_at_most(vec x, vec high) { return vec_select(vec_less(high, x), high, x); }

@@ -25,6 +25,7 @@ FEATURES = {
     "fma": Feature("__FMA__", "-mfma"),
     "neon": Feature("__ARM_NEON"),
     "aarch64": Feature("__aarch64__"),
+    "simd128": Feature("__wasm_simd128__", "-msimd128"),
 }
 
 
@@ -40,6 +41,7 @@ class Target:
     cache_bytes: int = 327680  # what a core can keep near it: most of its L2
     stack_bytes: int = 73728  # the sums that one task may keep on its stack
     minimises: Literal["time", "memory"] = "time"  # only for time are weights enlarged, and loops unrolled
+    compiler: tuple[str, ...] = ()  # the usual cross compiler, and the options that choose the machine
 
     @property
     def macros(self) -> tuple[str, ...]:
@@ -73,8 +75,13 @@ DOT_TARGETS = {
         ("neondot", "neon", "dotprod"),
     )
 }
+# An engine has x86's 16 registers to give at worst, and a module's stack is 64 KiB unless it is linked with more.
+WASM = Target("wasm", ("simd128",), 4, 16, stack_bytes=24576, compiler=("clang", "--target=wasm32-wasi"))
 # `native` is the first that the CPU runs.
-ALL_TARGETS = dict(sorted((DOT_TARGETS | TARGETS).items(), key=lambda item: (-item[1].lanes, -len(item[1].features))))
+ALL_TARGETS = {
+    target.name: target
+    for target in sorted((*DOT_TARGETS.values(), *TARGETS.values(), WASM), key=lambda x: (-x.lanes, -len(x.features)))
+}
 
 
 def target_named(name: str) -> Target:
