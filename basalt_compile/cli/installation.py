@@ -24,6 +24,7 @@ _EXTRAS = {
     "onnx": "onnx",
     "verify": "onnxruntime",
     "torch": "torch",
+    "tflite": "tflite",
     "sklearn": "sklearn",
     "trees": "treelite",
     "plot": "matplotlib",

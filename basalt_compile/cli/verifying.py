@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from basalt_compile.cli import arrays, models, rounding
+from basalt_compile.cli import arrays, litert, models, rounding
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, UnsupportedError, import_extra
 from basalt_compile.exporting import limits, trials
 from basalt_compile.exporting.answers import MOST_ROUNDING, SMALLEST_SCALE
@@ -111,8 +111,12 @@ def _compare(
     known: Sequence[Sequence[Array]],
     peer: str,
     tolerance: float | None,
+    allowed: Sequence[float] = (),
 ) -> None:
-    """Print each output's difference over all the calls, and raise if one is too large."""
+    """Print each output's difference over all the calls, and raise if one is too large.
+
+    `allowed` has, for each output of a quantised model, a distance that is known to be rounding.
+    """
     if function.graph.outputs and not trials.finite_share([output for step in known for output in step]):
         raise ParameterError(f"{peer} gives no finite result on these inputs, so nothing was compared: give others")
 
@@ -127,6 +131,8 @@ def _compare(
             return difference(ours, theirs) <= tolerance
         if difference(ours, theirs, floor=math.ulp(0)) <= TOLERANCE:
             return True
+        if allowed and litert.is_within(ours, theirs, allowed[index]):
+            return True
         plain, *shaken = (run[call][index] for run in references())
         return _is_rounding(ours, theirs, plain, shaken)
 
@@ -136,6 +142,9 @@ def _compare(
         passed = all(agrees(call, index) for call in range(len(known)))
         excused = passed and tolerance is None and worst > TOLERANCE
         size = "some integers" if excused and worst == math.inf else f"{worst:.1e}"
+        if excused and allowed and allowed[index]:
+            gap = max(litert.gap(ours[index], theirs[index]) for ours, theirs in zip(found, known, strict=True))
+            size = f"{gap:.3g} of {allowed[index]:.3g} allowed"
         rows.append((name, f"{size}{', within what rounding explains' * excused}"))
         if not passed:
             limit = "more than rounding explains" if tolerance is None else f"above {tolerance:g}"
@@ -158,7 +167,7 @@ def verify(
     max_dim: models.MaxDims = None,
     method: models.Method = None,
 ) -> None:
-    """Build a model's export, and compare its results with NumPy's, or for an .onnx file with ONNX Runtime's."""
+    """Build a model's export, and compare its results with ONNX Runtime's, LiteRT's or NumPy's."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise typer.BadParameter(f"--tolerance must be finite and not negative, not {tolerance}")
     if target != "native" and not toolchain().runs(target_named(target)):
@@ -186,10 +195,13 @@ def verify(
         except ValueError as error:
             raise BasaltError.from_status(getattr(error, "status", -1), f"the export refused: {error}") from error
 
-    # What keeps state in an ONNX model is a random key, and ONNX Runtime draws other numbers.
-    by_runtime = models.is_onnx(model) and calls == 1
-    peer = "ONNX Runtime" if by_runtime else "the NumPy reference"
-    known = [_by_onnx_runtime(model, function, given)] if by_runtime else _by_reference(function, given, calls)
-    _compare(function, given, found, known, peer, tolerance)
+    allowed: Sequence[float] = ()
+    if model.suffix.lower() == ".tflite":
+        peer, (known, allowed) = "LiteRT", litert.reference(model, given, calls)
+    elif models.is_onnx(model) and calls == 1:  # its state would be a random key, and ONNX Runtime draws other numbers
+        peer, known = "ONNX Runtime", [_by_onnx_runtime(model, function, given)]
+    else:
+        peer, known = "the NumPy reference", _by_reference(function, given, calls)
+    _compare(function, given, found, known, peer, tolerance, allowed)
     compared = f"agrees with {peer}" if function.graph.outputs else "has no outputs to compare"
     print(f"The export passes its self-test, and {compared}{', with ' * bool(dims)}{models.spelled(dims)}.")

@@ -17,6 +17,7 @@ import tflite
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array, DType
+from basalt_compile.graph.node import MAX_TENSOR_BYTES
 
 SCHEMA_VERSION = 3
 ABSENT = -1  # in place of an optional input's index
@@ -56,7 +57,9 @@ class Tensor:
     @property
     def is_quantized(self) -> bool:
         """Whether its elements are codes."""
-        return "int" in self.kind and bool(self.scales.any())
+        return "int" in self.kind and bool(
+            np.count_nonzero(self.scales.view(np.uint8))
+        )  # a NaN may be a signalling one
 
     @property
     def is_stored(self) -> bool:
@@ -66,6 +69,8 @@ class Tensor:
     def array(self) -> Array:
         """The value that the file has for it."""
         dtype, count = self.dtype, math.prod(self.shape)
+        if math.prod(max(side, 1) for side in self.shape) > MAX_TENSOR_BYTES:
+            raise damaged(f"the tensor {self.name!r} of {self.shape} is too large")
         if len(self.data) < (needed := (count + 1) // 2 if self.kind == "int4" else count * dtype.itemsize):
             raise damaged(f"the tensor {self.name!r} of {self.shape} needs {needed} bytes, but has {len(self.data)}")
         if self.kind == "int4":

@@ -88,7 +88,8 @@ class Scope:
         if tensor not in self.values:
             if not tensor.is_stored:
                 raise damaged(f"nothing gives the tensor {tensor.name!r} a value before it is read")
-            self.values[tensor] = leaves.constant(tensor.array(), tensor.dtype, name=tensor.name or None, copy=False)
+            name = tensor.name.partition(";")[0] or None  # the converter joins the names of all that it has fused
+            self.values[tensor] = leaves.constant(tensor.array(), tensor.dtype, name=name, copy=False)
         return self.values[tensor]
 
     def run(self, subgraph: Subgraph, inputs: Sequence[Node]) -> list[Node]:
