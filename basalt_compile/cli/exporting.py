@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from basalt_compile.cli import arrays, models
+from basalt_compile.cli import arrays, budget, models
 from basalt_compile.errors import ParameterError
 from basalt_compile.exporting import bundle, folder
 from basalt_compile.kernels import spelling
@@ -23,8 +23,12 @@ def export(
     dim: models.Dims = None,
     max_dim: models.MaxDims = None,
     method: models.Method = None,
+    ram: budget.Ram = None,
+    flash: budget.Flash = None,
+    cc: budget.Compiler = None,
+    arduino: Annotated[bool, typer.Option("--arduino", help="Write a library for Arduino and PlatformIO.")] = False,
 ) -> None:
-    """Write a model as standalone C, with a self-test on given or made-up inputs."""
+    """Write a model as standalone C, with a self-test on given or made-up inputs, and say what memory it needs."""
     function = models.load(model, dim, method)
     maxima = models.maxima(function, max_dim)
     if missing := [dimension for dimension in models.dimensions(function) if dimension not in maxima]:
@@ -34,5 +38,11 @@ def export(
         )
     name = spelling.word(model.stem, "model") if name is None else name
     source = function._as_source("run", arrays.from_files(function, inputs) if inputs else None)
-    readme = folder.write(bundle.plan([source], name, target, threads, maxima), directory)
-    print(f"Wrote {name}_run to {directory / f'{name}.c'}; {readme} says how to build it.")
+    planned = bundle.plan([source], name, target, threads, maxima, arduino=arduino)
+    built = budget.measured(planned, cc)
+    budget.check(planned, built, ram, flash)
+    readme = folder.write(planned, directory)
+    print(f"Wrote {name}_run to {directory / ('src' * arduino) / f'{name}.c'}; {readme} says how to build it.\n")
+    print(budget.summary(planned, built))
+    if built is None:
+        print(f"\nNo compiler here builds the {target} target. To count its code and its stack, give one with --cc.")

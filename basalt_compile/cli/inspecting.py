@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from basalt_compile import program
-from basalt_compile.cli import arrays, models
+from basalt_compile.cli import arrays, budget, models
 from basalt_compile.exporting import bundle
 from basalt_compile.frontend.exporting import sources
 from basalt_compile.frontend.function import Function
@@ -67,14 +67,7 @@ def inspect(
     steps = [(sizes.evaluate(s.flops, dims), sizes.evaluate(s.bytes, dims), s.title) for s in entry.routine.steps]
     total = (sum(step[0] for step in steps), sum(step[1] for step in steps), f"total of {len(steps)} kernels")
     print(table([("FLOPs", "bytes", "kernel"), *steps, total], right=(0, 1)))
-    passed = sum(each.most * each.node.dtype.itemsize for each in entry.arguments)
-    ram = {"workspace": planned.workspace_bytes, "state": planned.state.bytes, "inputs and outputs": passed}
-    parts = ", ".join(f"{size:,} of {part}" for part, size in ram.items())
-    needs = [
-        ("RAM", sum(ram.values()), f"bytes: {parts}; the stack is extra"),
-        ("flash", len(planned.weights), "bytes of weights; the code is extra"),
-    ]
-    print(f"\n{table(needs, right=(1,))}")
+    print(f"\n{budget.summary(planned, None)}")
     if html:
         report.write(html, _page(function, planned.module.target, dims, given))
         print(f"\nWrote {html}")

@@ -21,9 +21,9 @@ from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native.context import MAX_THREADS
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.native.variable import read_all
-from basalt_compile.ops import leaves
+from basalt_compile.ops import leaves, scales
 from basalt_compile.passes.computation import Computation, Options
-from basalt_compile.targets import target_named
+from basalt_compile.targets import WASM, Target, target_named
 
 LEARNING_RATE = "optimizer.lr"
 
@@ -63,6 +63,12 @@ class Argument:
     name: str | None
     node: Node
     most: int  # elements
+    quantization: scales.Quantization | None
+
+    @property
+    def bytes(self) -> int:
+        """The most that it takes."""
+        return self.most * self.node.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,7 @@ class Place:
     name: str
     in_state: bool
     offset: int
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -111,11 +118,12 @@ class Bundle:
     state: state.StateLayout
     places: Sequence[Place]  # in the order of the module's `stored`
     first_state: Sequence[tuple[int, int, int]]  # to where in the state, from where in the weights, how many bytes
+    arduino: bool  # it is laid out as a library for Arduino and PlatformIO
 
     @property
     def embedded(self) -> bool:
-        """Whether the weights are a C array, and not a file."""
-        return len(self.weights) <= MAX_EMBEDDED_BYTES
+        """Whether the weights are a C array, and not a file. A sketch has no files."""
+        return self.arduino or len(self.weights) <= MAX_EMBEDDED_BYTES
 
     @property
     def workspace_bytes(self) -> int:
@@ -125,7 +133,7 @@ class Bundle:
     @property
     def largest_bytes(self) -> int:
         """The size of the largest block that the code must be able to index."""
-        arrays = (each.most * each.node.dtype.itemsize for entry in self.entries for each in entry.arguments)
+        arrays = (each.bytes for entry in self.entries for each in entry.arguments)
         return max([self.workspace_bytes, self.state.bytes, len(self.weights), *arrays])
 
 
@@ -142,9 +150,10 @@ def _entry(source: Source, routine: Routine, module: Module, maxima: Mapping[str
 
     def listed(prefix: str, nodes: Sequence[Node], given: Sequence[str | None]) -> list[Argument]:
         identifiers = names.arguments(prefix, given, module.size.identifiers.values())
+        codings = scales.quantizations_of(nodes, computation.outputs)
         return [
-            Argument(identifier, name, node, limits.largest(node.count, maxima))
-            for identifier, name, node in zip(identifiers, given, nodes, strict=True)
+            Argument(identifier, name, node, limits.largest(node.count, maxima), coding)
+            for identifier, name, node, coding in zip(identifiers, given, nodes, codings, strict=True)
         ]
 
     return Entry(
@@ -163,7 +172,24 @@ def _kept(sources: Sequence[Source]) -> list[Node]:
     return list(dict.fromkeys([*filter(None, (source.learning_rate for source in sources)), *written]))
 
 
-def plan(sources: Sequence[Source], name: str, target: str, threads: int, max_dims: Mapping[str, int] | None) -> Bundle:
+def _check_platform(name: str, target: Target, threads: int, arduino: bool) -> None:
+    if threads > 1 and (arduino or target is WASM):
+        raise ParameterError(f"an export for {'Arduino' if arduino else 'wasm'} has one thread, not {threads}")
+    if arduino and target.macros:
+        raise ParameterError(f"an Arduino library is for the portable or the cortex-m4 target, not {target.name}")
+    if arduino and name.lower() == "arduino":
+        raise ParameterError(f"{name}.h would hide Arduino's own header: give the export another name")
+
+
+def plan(
+    sources: Sequence[Source],
+    name: str,
+    target: str,
+    threads: int,
+    max_dims: Mapping[str, int] | None,
+    *,
+    arduino: bool = False,
+) -> Bundle:
     """Compile functions for a target, over one copy of their weights."""
     names.check_given(name, [source.name for source in sources])
     if not 1 <= (threads := as_integer(threads, "threads")) <= MAX_THREADS:
@@ -172,6 +198,7 @@ def plan(sources: Sequence[Source], name: str, target: str, threads: int, max_di
     inputs = [node for computation in computations for node in computation.inputs]
     maxima = limits.check_maxima(validation.input_dimensions(inputs), max_dims)
     chosen = toolchain().native_target if target == "native" else target_named(target)
+    _check_platform(name, chosen, threads, arduino)
     kept = _kept(sources)
     options = dataclasses.replace(
         program.current_options(), target=chosen, threaded=threads > 1, volatile=frozenset(kept)
@@ -188,7 +215,8 @@ def plan(sources: Sequence[Source], name: str, target: str, threads: int, max_di
         in_state, value = node in layout.offsets, frozen.get(node, leaves.constant_value(node))
         assert value is not None, f"{node} has no value"
         offset = layout.offsets[node] if in_state else weights.add(value)
-        places.append(Place(f"{node.name or node.op.name} {node.dtype}{list(node.shape)}", in_state, offset))
+        title = f"{node.name or node.op.name} {node.dtype}{list(node.shape)}"
+        places.append(Place(title, in_state, offset, value.nbytes))
     pieces = [(0, np.frombuffer(layout.directory, np.uint8)), *((layout.offsets[node], values[node]) for node in kept)]
     # The state starts as zeros, so an optimizer that has taken no step costs no flash.
     first = [(to, weights.add(value), value.nbytes) for to, value in pieces if value.reshape(-1).view(np.uint8).any()]
@@ -196,7 +224,7 @@ def plan(sources: Sequence[Source], name: str, target: str, threads: int, max_di
     code = module.source()
     interface = [(entry.source.name, [each.name for each in entry.arguments]) for entry in entries]
     sealed = weights.sealed(ascii((code, places, first, interface, maxima, threads)))
-    bundle = Bundle(name, threads, maxima, module, code, entries, values, sealed, layout, places, first)
+    bundle = Bundle(name, threads, maxima, module, code, entries, values, sealed, layout, places, first, arduino)
     if bundle.largest_bytes > MAX_TENSOR_BYTES:
         raise UnsupportedError(f"with max_dims={maxima}, a buffer has {bundle.largest_bytes} bytes: lower the maxima")
     return bundle

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from basalt_compile.errors import ErrorCode
 from basalt_compile.exporting import answers, names, state, trials, weights
 from basalt_compile.exporting.bundle import Bundle, Entry
 from basalt_compile.graph import dtypes, sizes
-from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
 from basalt_compile.kernels import spelling
 from basalt_compile.schedule.memory import ALIGNMENT
@@ -44,6 +44,13 @@ def _expected(values: Array) -> list[str]:
     special = {"nan": "(double)NAN", "inf": "HUGE_VAL", "-inf": "-HUGE_VAL"}
     digits = ".17g" if values.dtype.itemsize == 8 else ".9g"
     return [repr(float(format(x, digits))) if math.isfinite(x) else special[str(x)] for x in values.tolist()]
+
+
+def _typed_array(dtype: DType) -> str:
+    """JavaScript's class for the arrays that C has."""
+    element = spelling.c_type(dtype).removesuffix("_t")
+    name = {"float": "float32", "double": "float64"}.get(element, element).title()
+    return f"{'Big' * element.endswith('int64')}{name}Array"
 
 
 def _rate_setters(bundle: Bundle) -> dict[str, Node]:
@@ -100,7 +107,10 @@ class _Spelling:
         macros += [f"status_{status}" for status in _STATUSES]
         for entry in bundle.entries:
             symbols.append(function := entry.source.name)
-            macros += [f"{function}_workspace_bytes", *(f"{function}_{a.identifier}_count" for a in entry.arguments)]
+            macros.append(f"{function}_workspace_bytes")
+            for each in entry.arguments:
+                facts = ("count", "scale", "zero_point") if each.quantization else ("count",)
+                macros += [f"{function}_{each.identifier}_{fact}" for fact in facts]
         prefixed = [f"{bundle.name}_{symbol}" for symbol in symbols]
         return [*prefixed, *map(self.macro, macros), *map(self.maximum, bundle.maxima)]
 
@@ -115,14 +125,13 @@ def folder_files(name: str, *, guest: bool) -> tuple[str, str]:
     return (f"{name}.basalt.cmake", f"{name}_README.md") if guest else ("CMakeLists.txt", "README.md")
 
 
-def spell_out(bundle: Bundle, *, guest: bool = False) -> dict[str, bytes | bytearray]:
-    """The content of each file, by its name."""
+def _values(bundle: Bundle) -> dict[str, Any]:
+    """What every template sees."""
     name, spell, setters = bundle.name, _Spelling(bundle), _rate_setters(bundle)
     pool = amalgamate("basalt_pool.h", given=["basalt_base.h"]) if bundle.threads > 1 else ""
     arguments = " ".join(each.identifier for entry in bundle.entries for each in entry.arguments)
     names.check_public(spell.public_names(list(setters)), f"{bundle.code} {pool} {arguments}")
-    tests = [(entry, answers.known_answers(bundle, entry)) for entry in bundle.entries]
-    values: dict[str, Any] = {
+    return {
         "bundle": bundle,
         "name": name,
         "NAME": name.upper(),
@@ -138,27 +147,58 @@ def spell_out(bundle: Bundle, *, guest: bool = False) -> dict[str, bytes | bytea
         "state_header": bundle.state.directory[: state.HEADER.size],
         "first_format_header": bundle.state.first_format_header,
         "checksum_offset": state.CHECKSUM_OFFSET,
-        "guest": guest,
+        "embedded": bundle.embedded,
         "cmake_target": f"{name}_library" if name in _CMAKE_TARGETS else name,
-        "tests": tests,
-        "makes_inputs": any(_is_recipe(each) for _, known in tests for each in known.inputs),
         "max_samples": answers.MAX_SAMPLES,
         "c_type": spelling.c_type,
         "evaluate": sizes.evaluate,
         "expected": _expected,
+        "extremes": dtypes.extremes,
         "is_float": dtypes.is_float,
         "has_bfloat16": any(each.node.dtype == dtypes.BFLOAT16 for entry in bundle.entries for each in entry.arguments),
         "python": ascii,
+        "typed_array": _typed_array,
         "words": _words,
         "array_words": _array_words,
         "is_recipe": _is_recipe,
     }
-    templates = {
+
+
+def _rendered(templates: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, bytes]:
+    return {file: render(f"export/{template}.j2", **values).encode() for file, template in templates.items()}
+
+
+def _templates(bundle: Bundle, guest: bool) -> dict[str, str]:
+    """The template of each file, by its path in the folder."""
+    name = bundle.name
+    if bundle.arduino:
+        return {
+            **{file: file for file in ("library.properties", "library.json", "README.md")},
+            f"src/{name}.h": "header.h",
+            f"src/{name}.c": "library.c",
+            "examples/Run/Run.ino": "sketch.ino",
+            f"extras/{name}_test.c": "test.c",
+        }
+    return {
         f"{name}.h": "header.h",
         f"{name}.c": "library.c",
         f"{name}_test.c": "test.c",
         f"{name}.py": "module.py",
         **dict(zip(folder_files(name, guest=guest), ("CMakeLists.txt", "README.md"), strict=True)),
     }
-    texts = {file: render(f"export/{template}.j2", **values).encode() for file, template in templates.items()}
-    return {**texts} if bundle.embedded else {**texts, weights_file(name): bundle.weights}
+
+
+def code_alone(bundle: Bundle) -> dict[str, bytes]:
+    """The header and the code, with no weights in it."""
+    templates = {f"{bundle.name}.h": "header.h", f"{bundle.name}.c": "library.c"}
+    return _rendered(templates, _values(bundle) | {"embedded": False})
+
+
+def spell_out(bundle: Bundle, *, guest: bool = False) -> dict[str, bytes | bytearray]:
+    """The content of each file, by its path in the folder."""
+    values, tests = _values(bundle), [(entry, answers.known_answers(bundle, entry)) for entry in bundle.entries]
+    makes_inputs = any(_is_recipe(each) for _, known in tests for each in known.inputs)
+    texts = _rendered(
+        _templates(bundle, guest), values | {"guest": guest, "tests": tests, "makes_inputs": makes_inputs}
+    )
+    return {**texts} if bundle.embedded else {**texts, weights_file(bundle.name): bundle.weights}

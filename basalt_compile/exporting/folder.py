@@ -13,8 +13,8 @@ from basalt_compile.exporting import files, weights
 from basalt_compile.exporting.bundle import Bundle
 
 _CHECKSUM = re.compile(rb" CRC ([0-9a-f]{8})\.")
-# How the files that two exports may both want, CMakeLists.txt, README.md and NAME_test.c, name their own.
-_OWNER = re.compile(rb'^(?:project\((\w+) C\)|# (\w+)|#include "(\w+)\.h")$', re.MULTILINE)
+# How the files that two exports may both want, such as CMakeLists.txt, README.md and NAME_test.c, name their own.
+_OWNER = re.compile(rb'^(?:project\((\w+) C\)|# (\w+)|name=(\w+)|#include "(\w+)\.h")$', re.MULTILINE)
 
 
 def _stamped(content: bytes | bytearray) -> bytes | bytearray:
@@ -58,11 +58,12 @@ def _check_replaceable(path: Path, name: str) -> None:
 def write(bundle: Bundle, folder: Path) -> Path:
     """Write the files, and return the README's path. If any would replace what is not its to replace, none is written.
 
-    In another export's folder, that one keeps CMakeLists.txt and README.md.
+    In another export's folder, that one keeps CMakeLists.txt and README.md. An Arduino library shares with none.
     """
     name = bundle.name
     try:
-        guest = any(_other_owner(folder / shared, name) for shared in files.folder_files(name, guest=False))
+        owned = any(_other_owner(folder / shared, name) for shared in files.folder_files(name, guest=False))
+        guest = owned and not bundle.arduino
         contents = files.spell_out(bundle, guest=guest)
         for file in contents:
             _check_replaceable(folder / file, name)
@@ -74,9 +75,10 @@ def write(bundle: Bundle, folder: Path) -> Path:
         # All are written before any is put in place, so that a full disk leaves an earlier export whole.
         with tempfile.TemporaryDirectory(prefix=".export", dir=folder) as draft:
             for file, content in contents.items():
-                Path(draft, file).write_bytes(_stamped(content))
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                Path(draft, Path(file).name).write_bytes(_stamped(content))
             for file in contents:
-                Path(draft, file).replace(folder / file)
+                Path(draft, Path(file).name).replace(folder / file)
         for file in stale:
             (folder / file).unlink()
     except OSError as error:

@@ -34,13 +34,16 @@ def export(
     threads: int = 1,
     max_dims: Mapping[str, int] | None = None,
     inputs: Mapping[str, Any] | None = None,
+    arduino: bool = False,
 ) -> Path:
     """Write compiled functions as standalone C over one copy of their weights, and return the folder.
 
     Each becomes `NAME_FUNCTION`. What any of them writes is the state, which the caller owns; the rest is frozen at its
-    present value. `target` is portable, avx2, avx512, neon or native. With `threads` above 1, calls take a pool.
-    `max_dims` has the largest size of each named dimension. `inputs` has, by a function's name, real inputs for its
-    self-test, which keeps them: an array, a tuple of them or a dict. Otherwise valid ones are made up.
+    present value. `target` is portable, cortex-m4, wasm, native or one such as avx2. With `threads` above 1, calls
+    take a pool. `max_dims` has the largest size of each named dimension. `inputs` has, by a function's name, real
+    inputs for its self-test, which keeps them: an array, a tuple of them or a dict. Otherwise valid ones are made up.
+    `arduino` lays the folder out as a library for Arduino and PlatformIO.
     """
-    folder.write(bundle.plan(sources(functions, inputs), name, target, threads, max_dims), Path(directory))
+    planned = bundle.plan(sources(functions, inputs), name, target, threads, max_dims, arduino=arduino)
+    folder.write(planned, Path(directory))
     return Path(directory)

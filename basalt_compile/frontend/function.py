@@ -282,11 +282,13 @@ class Function:
         threads: int = 1,
         max_dims: Mapping[str, int] | None = None,
         inputs: Any = None,
+        arduino: bool = False,
     ) -> Path:
         """Write this function as standalone C, under the name `NAME_run`; see `basalt_compile.export`."""
         from basalt_compile.exporting import bundle, folder
 
-        folder.write(bundle.plan([self._as_source("run", inputs)], name, target, threads, max_dims), Path(directory))
+        planned = bundle.plan([self._as_source("run", inputs)], name, target, threads, max_dims, arduino=arduino)
+        folder.write(planned, Path(directory))
         return Path(directory)
 
     def _as_source(self, name: str, inputs: Any = None) -> bundle.Source:

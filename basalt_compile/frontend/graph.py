@@ -81,7 +81,7 @@ class Graph:
 
     def quantization(self, tensor: Tensor) -> scales.Quantization | None:
         """The scale and the zero point of an integer input or output, if the model's file gave them."""
-        return scales.quantization_of(node_of(tensor, "an input or an output"), self._output_nodes)
+        return scales.quantizations_of([node_of(tensor, "an input or an output")], self._output_nodes)[0]
 
     def reset_state(self) -> None:
         """Put the buffers that an imported model writes in inference back to their values at its import."""

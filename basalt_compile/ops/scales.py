@@ -36,9 +36,11 @@ def _plain(node: Node) -> Node:
     return node
 
 
-def quantization_of(codes: Node, roots: Iterable[Node]) -> Quantization | None:
-    """The scale and the zero point that the graph beneath these roots gives a node."""
-    for node in walk.ordered(roots):
-        if node.op is WITH_SCALE and _plain(node.inputs[1]) is _plain(codes):
-            return Quantization(*(each.attrs["data"].array.item() for each in node.inputs[2:]))
-    return None
+def quantizations_of(codes: Iterable[Node], roots: Iterable[Node]) -> list[Quantization | None]:
+    """The scale and the zero point, if any, that the graph beneath these roots gives each node."""
+    given = {
+        _plain(node.inputs[1]): Quantization(*(each.attrs["data"].array.item() for each in node.inputs[2:]))
+        for node in walk.ordered(roots)
+        if node.op is WITH_SCALE
+    }
+    return [given.get(_plain(node)) for node in codes]
