@@ -56,6 +56,22 @@ INLINE ivec widen_pairs(const int8_t *from)
     return wide;
 }
 
+/* From each of 2 * LANES words, its signed 4 bits from bit 4 * `which` on, as int16. */
+INLINE ivec nibble_pairs(const uint16_t *from, int which)
+{
+    ivec wide = load_bytes(from, 4 * LANES);
+#if SIMD_GNU
+    typedef uint16_t words __attribute__((vector_size(4 * LANES)));
+    typedef int16_t signed_words __attribute__((vector_size(4 * LANES)));
+    return (ivec)((signed_words)((words)wide << (12 - 4 * which)) >> 12);
+#else
+    int16_t pairs[2 * LANES];
+    for (int at = 0; at < 2 * LANES; at++) pairs[at] = (int16_t)(((from[at] >> 4 * which & 15) ^ 8) - 8);
+    memcpy(&wide, pairs, sizeof pairs);
+    return wide;
+#endif
+}
+
 /* int16 by int16. The one sum that overflows, of two products of -32768, wraps as any other would. */
 HELPER inline ivec dot_pairs(ivec a, ivec b, ivec sum)
 {

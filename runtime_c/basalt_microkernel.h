@@ -12,7 +12,11 @@
  * - Each term is added, even a zero, so 0 * inf is NaN. With no steps, the total is zero.
  * - Integer sums are exact, modulo 2^32.
  * - Its order of addition depends on the K-block alone, never on addresses or data.
- * - A microkernel that is specialised to strides may ignore those in the K-block, and every row pointer but the first. */
+ * - A microkernel that is specialised to strides may ignore those in the K-block, and every row pointer but the first.
+ *
+ * A scaled microkernel has weights of 4 bits and float sums. It adds up each step exactly, and adds that total, times
+ * the column's scale, to the sums. For each register's LANES columns, a step of `right` is D / 8 vectors and then LANES
+ * scales in bfloat16. In vector v, word h of a lane has element 8v + 2p + h of that column, signed, at bit 4p. */
 #ifndef BASALT_MICROKERNEL_H
 #define BASALT_MICROKERNEL_H
 

@@ -70,6 +70,12 @@ EXPANDING = Op(
     Family.CONTRACTION,
     infer=lambda a, b, *_, batch, depth, format, zero: (a.shape[: a.rank - depth] + b.shape[batch + depth :], a.dtype),
 )
+# Integers of 16 bits times one matrix of codes from 0 to 15, less 8, and its scales, as [groups of the depth, columns].
+GROUPED = Op(
+    "grouped_matmul",
+    Family.CONTRACTION,
+    infer=lambda a, b, scales, batch, depth: (a.shape[:-1] + b.shape[1:], dtypes.FLOAT32),
+)
 # A cast of int32 to a dtype that is known to hold it.
 NARROW = Op(
     "narrow",
@@ -170,6 +176,7 @@ def _attention_gradients(node: Node) -> list[tuple[Shape, DType]]:
 
 
 # `ATTENTION` as a kernel. It also gives each query's largest score, and what its exponentials are multiplied by.
+# A further operand may count the keys up to the last that the mask shows to each query.
 ATTEND = with_results("attend", _attended, dense=0)
 # From a gradient, those two results and the same operands: the gradient of q, and `parts` terms of those of k and v.
 ATTEND_BACKWARD = with_results("attend_backward", _attention_gradients, dense=0)

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ShapeError
-from basalt_compile.graph import dtypes, rules, sizes
+from basalt_compile.graph import dtypes, rules, sizes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.ops import arithmetic, leaves, reductions, slicing, views
+from basalt_compile.ops.bits import bitcast
 from basalt_compile.ops.composite import composite
 from basalt_compile.ops.elementwise import CAST, cast
 
@@ -186,6 +187,17 @@ def dequantize(codes: Node, scale: Node, zero: Node | None = None) -> Node:
 def centred(codes: Node, zero: Node | None = None) -> Node:
     """Integer codes less their zero point, in int32."""
     return CENTRED.make(codes, _zero_of(codes, zero))
+
+
+def from_upper_halves(halves: Node) -> Node:
+    """The float32 values whose upper 16 bits these are. Scales in this form can be packed beside codes of 4 bits."""
+    return bitcast(cast(halves, dtypes.UINT32) * 2**16, dtypes.FLOAT32)
+
+
+def has_upper_halves(scales: Node) -> bool:
+    """Whether `from_upper_halves` made these."""
+    halves = [x for x in walk.ordered([scales]) if x.dtype.name == "uint16"]
+    return any(scales is from_upper_halves(x) for x in halves)
 
 
 def round_rows(x: Node) -> Node:

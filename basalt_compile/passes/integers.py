@@ -16,7 +16,7 @@ from basalt_compile.ops.contraction import CONTRACT
 from basalt_compile.ops.convolution import CONVOLUTION, is_depthwise
 from basalt_compile.ops.elementwise import CAST, cast
 from basalt_compile.ops.indexing import GATHER
-from basalt_compile.ops.lowered import EXPANDING, NARROW, WIDENING, round_between
+from basalt_compile.ops.lowered import EXPANDING, GROUPED, NARROW, WIDENING, round_between
 from basalt_compile.ops.pooling import FIRST_MAX
 from basalt_compile.ops.quantization import CENTRED, DEQUANTIZE, NIBBLES, QUANTIZE, ROUND_ROWS
 from basalt_compile.ops.windows import WINDOWS, Window, pad_sides, windows
@@ -26,7 +26,14 @@ from basalt_compile.passes.codes import INT16, Coded, nonzero, unviewed
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 from basalt_compile.passes.products import axes_of
-from basalt_compile.targets.microkernels import WEIGHT_FORMATS, Formats, integer_microkernel, microkernels_for
+from basalt_compile.targets.microkernels import (
+    SCALED,
+    SCALED_DEPTH,
+    WEIGHT_FORMATS,
+    Formats,
+    integer_microkernel,
+    microkernels_for,
+)
 
 EXACT_IN_FLOAT32 = 1 << 24
 
@@ -104,6 +111,23 @@ class _Rewriter:
         if b.zero is not None:
             sums -= of_columns(b.zero) * (of_rows(total(a, on_left)) - p * sizes.product(depth))
         return _scaled(sums, a.scale and of_rows(a.scale), b.scale and of_columns(b.scale))
+
+    def grouped_product(self, node: Node, a: Coded, b: Coded) -> Node | None:
+        """Rounded rows times 4-bit weights with a scale for each step of the microkernel, as `quantize` makes them."""
+        if a.codes.dtype != INT16 or a.zero or not (a.scale and b.scale and b.zero) or b.codes.rank != 2:
+            return None
+        depth, columns = b.codes.shape
+        fits = node.attrs == {"batch": 0, "depth": 1} and a.scale.shape[-1] == 1 and self.frozen(b.codes)
+        if not fits or unviewed(b.codes).op is not NIBBLES or not microkernels_for(self.target, SCALED):
+            return None
+        if literal_value(unviewed(b.zero)) != 8 or (b.scale.shape[0] * SCALED_DEPTH, b.scale.shape[1]) != (
+            depth,
+            columns,
+        ):
+            return None
+        if not quantization.has_upper_halves(unviewed(b.scale)):
+            return None
+        return GROUPED.make(a.codes, b.codes, b.scale, **node.attrs) * quantization.spread(a.scale, node.shape)
 
     def expanding_product(self, node: Node, b: Coded) -> Node | None:
         """Floats times one matrix of narrow weights, whose scales may vary along the depth only in groups."""
@@ -204,7 +228,7 @@ class _Rewriter:
             return None
         if node.op is CONTRACT and second:
             found = (
-                self.integer_product(node, first, second)
+                self.grouped_product(node, first, second) or self.integer_product(node, first, second)
                 if first and first.are_integers and second.are_integers
                 else None
             )

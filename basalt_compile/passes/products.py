@@ -12,15 +12,18 @@ from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import assembly, views
 from basalt_compile.ops.contraction import CONTRACT
-from basalt_compile.ops.lowered import EXPANDING, PACK, PRODUCT, WIDENING
+from basalt_compile.ops.indexing import GATHER
+from basalt_compile.ops.lowered import EXPANDING, GROUPED, PACK, PRODUCT, WIDENING
 from basalt_compile.ops.reductions import SUM
-from basalt_compile.passes.access import Accesses
+from basalt_compile.passes.access import Access, Accesses
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
+from basalt_compile.passes.panels import looked_up, packed, packed_with_scales
 from basalt_compile.passes.reductions import ENOUGH_TASKS, with_leading_part
 from basalt_compile.targets import Target
 from basalt_compile.targets.microkernels import (
     FLOAT32,
+    SCALED,
     WEIGHT_FORMATS,
     Formats,
     Microkernel,
@@ -70,7 +73,9 @@ def choose_microkernel(target: Target, formats: Formats, columns: Size) -> Micro
 
 
 def _microkernel(target: Target, node: Node) -> Microkernel:
-    formats = FLOAT32 if node.op is EXPANDING else Formats(*(x.dtype.name for x in (*node.inputs, node)))
+    formats = {EXPANDING: FLOAT32, GROUPED: SCALED}.get(node.op) or Formats(
+        *(x.dtype.name for x in (*node.inputs, node))
+    )
     return choose_microkernel(target, formats, sizes.product(axes_of(node)[3]))
 
 
@@ -184,27 +189,13 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
     return Method(microkernel, panels, prefetches and not transposed, by_rows=transposed)
 
 
-def _packed(flat: Node, method: Method, batch: int, depth: int) -> Node:
-    """In a panel, the elements of one step of a column lie together, and two codes of 4 bits share a byte."""
-    width, together = method.microkernel.columns, method.microkernel.depth
-    *outer, columns = flat.shape
-    if together > 1:
-        steps = (*outer[:-1], outer[-1] // together)
-        flat = views.swapaxes(views.reshape(flat, (*steps, together, columns)), -1, -2)
-        flat, width = views.reshape(flat, (*steps, columns * together)), width * together
-    if method.weights and method.weights.bits == 4:
-        even, axis = assembly.pad_axis(flat, flat.rank - 1, 0, columns % 2), flat.rank - 1
-        low, high = (views.slice_axis(even, axis, start, even.shape[-1] // 2, 2) for start in (0, 1))
-        flat, width = low + high * 16, width // 2
-    return PACK.make(flat, width=width, batch=batch, depth=depth)
-
-
 def choose_methods(computation: Computation, options: Options) -> Computation:
     """Give each product its method, and lay out its operands as that needs."""
     accesses, frozen = Accesses(), frozen_nodes(computation, options)
+    tied: dict[Access, tuple[Node, Microkernel]] = {}  # the panels of each weight, by its transpose
 
     def rule(node: Node) -> Node:
-        if node.op not in (CONTRACT, WIDENING, EXPANDING):
+        if node.op not in (CONTRACT, WIDENING, EXPANDING, GROUPED):
             return node
         (a, b, *tables), (batch, _, depth, columns) = node.inputs, axes_of(node)
         flat, parts = (
@@ -214,8 +205,20 @@ def choose_methods(computation: Computation, options: Options) -> Computation:
         method = _method(options.target, node, accesses[a].layout, accesses[flat].layout, frozen(b))
         if method.microkernel.depth > 1 and accesses[a].layout.strides[-1] != 1:
             a = assembly.copy(a)
-        flat = _packed(flat, method, **parts) if method.panels == "packed" else flat
+        if node.op is GROUPED:
+            flat, tables = packed_with_scales(flat, tables[0], method.microkernel), []
+        elif method.panels == "packed":
+            nibbles = method.weights is not None and method.weights.bits == 4
+            access, flat = accesses[flat], packed(flat, method.microkernel, nibbles=nibbles, **parts)
+            if frozen(b) and len(access.layout.shape) == 2 and not nibbles:
+                tied[Access(access.source, access.layout.select((1, 0)))] = flat, method.microkernel
         tables = [PACK.make(table, width=method.microkernel.columns, batch=0, depth=1) for table in tables]
         return PRODUCT.make(a, flat, *tables, columns=columns, method=method, dtype=node.dtype, **parts)
 
-    return computation.rewritten(rule)
+    def from_panels(node: Node) -> Node:
+        """An embedding that a product shares is held only in that one's panels."""
+        found = tied.get(accesses[node.inputs[0]]) if node.op is GATHER and node.attrs["axis"] == 0 else None
+        return looked_up(*found, node.inputs[1], node.inputs[0].shape[0]) if found else node
+
+    chosen = computation.rewritten(rule)
+    return chosen.rewritten(from_panels) if tied else chosen

@@ -12,7 +12,7 @@ from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import leaves, views
 from basalt_compile.ops.elementwise import cast
-from basalt_compile.ops.quantization import NIBBLES, dequantize
+from basalt_compile.ops.quantization import NIBBLES, dequantize, from_upper_halves
 
 FORMATS = ("int8", "int4", "float16", "bfloat16")
 GROUP = 32  # int4 weights with one scale
@@ -91,10 +91,10 @@ def _search(groups: Array) -> tuple[Array, Array]:
 
 
 def int4(weight: Array, channels: tuple[int, ...], name: str) -> Narrow:
-    """Two codes to a byte along the depth, with a zero point of 8 and a scale for each group, of either sign."""
+    """Two codes to a byte along the depth, with a zero point of 8 and a signed bfloat16 scale for each group."""
     rows = as_rows(weight, channels)
     groups = rows.reshape(-1, GROUP)
-    packed, scales = np.empty((len(groups), GROUP // 2), np.uint8), np.empty((len(groups), 1), np.float32)
+    packed, scales = np.empty((len(groups), GROUP // 2), np.uint8), np.empty((len(groups), 1), dtypes.BFLOAT16)
     lost = whole = 0.0
     for block in _blocks(groups):
         extreme = np.take_along_axis(groups[block], np.abs(groups[block]).argmax(1, keepdims=True), 1)
@@ -102,10 +102,11 @@ def int4(weight: Array, channels: tuple[int, ...], name: str) -> Narrow:
         codes, scale = _search(relative)
         nibbles = (codes + 8).astype(np.uint8)
         packed[block], scales[block] = nibbles[:, ::2] | nibbles[:, 1::2] << 4, scale * extreme
+        scale = scales[block].astype(np.float32) / np.where(extreme == 0, 1, extreme)
         lost, whole = lost + _squares(relative - codes * scale, extreme), whole + _squares(relative, extreme)
     node = dequantize(
         NIBBLES.make(leaves.constant(packed.reshape(len(rows), -1), name=name, copy=False)),
-        leaves.constant(scales.reshape(len(rows), -1), name=f"{name}.scale", copy=False),
+        from_upper_halves(leaves.constant(scales.view(np.uint16).reshape(len(rows), -1), name=f"{name}.scale")),
         leaves.scalar(8, dtypes.UINT8),
     )
     shape, axes = _from_rows(weight.shape, channels)

@@ -46,6 +46,16 @@ class Microkernel:
     template: str = "microkernel"
 
     @property
+    def scaled(self) -> bool:
+        """Whether each step has a scale for each column, which follows its codes of 4 bits."""
+        return self.formats == SCALED
+
+    @property
+    def step(self) -> int:
+        """The elements of the right operand that one column has in a step."""
+        return self.depth // 4 + 1 if self.scaled else self.depth
+
+    @property
     def registers(self) -> int:
         """The registers in a row of sums."""
         return self.registers_across or self.columns // self.lanes
@@ -66,6 +76,8 @@ class Microkernel:
 
 
 FLOAT32 = Formats("float32", "float32", "float32")
+SCALED = Formats("int16", "uint16", "float32")
+SCALED_DEPTH = 32
 
 # `vec` is as wide as the target says, so one spelling serves every instruction set; see runtime_c/basalt_simd.h.
 VECTORS = Instructions(
@@ -108,6 +120,7 @@ WIDE_BY_BYTES, WIDE, MIXED, SIGNED = (
     Formats(*pair, "int32") for pair in (("int16", "int8"), ("int16", "int16"), ("uint8", "int8"), ("int8", "int8"))
 )
 WIDENED_PAIRS = _dots("widened_pairs", 4, "widen_pairs({0})", "dot_pairs")
+NIBBLE_PAIRS = _dots("nibble_pairs", 4, "nibble_pairs({0}, {1})", "dot_pairs")
 PAIRS = _dots("pairs", 4, "load_bytes({0}, 4 * LANES)", "dot_pairs")
 MIXED_QUADS = _dots("mixed_quads", 4, "load_bytes({0}, 4 * LANES)", "dot_mixed_quads")
 SIGNED_QUADS = _dots("signed_quads", 4, "load_bytes({0}, 4 * LANES)", "dot_signed_quads")
@@ -150,6 +163,10 @@ MICROKERNELS = [
     Microkernel(WIDE, ("avx2",), 6, 16, 8, PAIRS, depth=2),
     Microkernel(SIGNED, ("neon", "dotprod"), 6, 16, 4, SIGNED_QUADS, depth=4),
     Microkernel(SIGNED, ("neon",), 6, 16, 4, SIGNED_PAIRS, depth=2),
+    *(
+        Microkernel(SCALED, (feature,), 6, columns, lanes, NIBBLE_PAIRS, SCALED_DEPTH, template="scaled_microkernel")
+        for feature, columns, lanes in (("avx512f", 48, 16), ("avx2", 16, 8), ("neon", 12, 4))
+    ),
     _scalar(Formats(*["float64"] * 3), "double", "double"),
     # Integers are added up unsigned, so that they wrap.
     *(_scalar(formats, "int32_t", "uint32_t") for formats in (SIGNED, WIDE_BY_BYTES)),

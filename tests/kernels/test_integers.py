@@ -160,6 +160,32 @@ def test_rows_that_are_rounded_at_run_time(target, rng):
     assert np.isnan(function(rows)[0][2:4]).all()
 
 
+@each_target
+def test_int4_weights_meet_rounded_rows_in_integers(target, rng):
+    x, weight = bc.input("x", ("n", 1120)), rng.standard_normal((1120, 125), "f")
+    weight[:, 3], weight[:, 4] = 0, -1
+    small = bc.quantize(bc.Graph([x], [x @ weight, (x[:, :64] @ weight[:64, :5]).relu()]), weights="int4")
+    function = compiled(target, small.inputs, small.outputs)
+    assert [plan.microkernel.scaled for plan in plans_of(function, Product)] == [target.name != "portable"] * 2
+    assert prepared_bytes(function) < 1.3 * weight.size * 4.5 / 8
+    for count in (1, 2, 50):
+        rows = rng.standard_normal((count, 1120), "f")
+        rows[1:2], rows[2:3, 5] = -3, np.nan
+        check(function, [rows], rtol=2e-6)
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "int8"])
+def test_a_tied_embedding_is_looked_up_in_the_products_panels(weights, rng, tmp_path):
+    ids, table = bc.input("ids", ("n",), "int64"), bc.constant(rng.standard_normal((1001, 64), "f"))
+    graph = bc.Graph([ids], [table[ids], table[ids] @ table.T])
+    function = bc.compile(graph if weights == "float32" else bc.quantize(graph, weights=weights))
+    check(function, [[0, 1000, -1, 17, -1001]], rtol=1e-6)
+    with pytest.raises(bc.ParameterError):
+        function([1001])
+    header = (function.export(tmp_path, name="tied", max_dims={"n": 4}) / "tied.h").read_text()
+    assert int(re.search(r"_WEIGHTS_BYTES (\d+)", header)[1]) < 1.2 * table.size * np.dtype(weights).itemsize
+
+
 def narrow_weights(rng, columns, depth):
     """Each is [columns, depth], with the bits of a weight."""
     nibbles = unpacked(bc.constant(codes(rng, "uint8", columns, depth // 2)))

@@ -14,7 +14,7 @@ from basalt_compile.sources import amalgamate
 from basalt_compile.targets import ALL_TARGETS
 from basalt_compile.targets.microkernels import MICROKERNELS, microkernels_for
 
-LEFT_STEP, SPACING, GUARD = 3, 200, 5
+LEFT_STEP, SPACING, GUARD, VALUES = 3, 200, 5, 17000
 FIELDS = "runs length left_start left_run left_step right_run right_step sums_row"
 
 
@@ -29,7 +29,7 @@ class KBlock(ctypes.Structure):
 def tiles_of(row):
     """The whole tile, specialised and not, and one at each edge."""
     columns = row.columns * 2 - (0 if row.registers_across else row.lanes)
-    for strides in (None, Strides(LEFT_STEP, row.columns * row.depth, SPACING)):
+    for strides in (None, Strides(LEFT_STEP, row.columns * row.step, SPACING)):
         options = {"length": sizes.named("n"), "strides": strides, "nested": True, "prefetch_every": 2}
         yield from (choice.tile for choice in choose_tiles(row, row.rows + 1, columns, **options))
 
@@ -37,21 +37,34 @@ def tiles_of(row):
 def values(rng, dtype):
     """Floats that multiply exactly, or integers of which many are at their limits."""
     if np.dtype(dtype).kind == "f":
-        return rng.integers(-4, 5, 8000).astype(dtype)
+        return rng.integers(-4, 5, VALUES).astype(dtype)
     limits = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
-    return np.where(rng.random(8000) < 0.7, rng.choice(limits, 8000), rng.integers(*limits, 8000, dtype))
+    return np.where(rng.random(VALUES) < 0.7, rng.choice(limits, VALUES), rng.integers(*limits, VALUES, dtype))
+
+
+def step_of(row, right, columns):
+    """One step of a panel, as [depth, columns]."""
+    if not row.scaled:
+        return right[: columns * row.depth].reshape(columns, row.depth).T
+    words, scales = np.split(right[: columns * row.step].reshape(-1, row.step * row.lanes), [-row.lanes], 1)
+    scales[...] = np.exp2(scales % 3, dtype=np.float32).view(np.uint32) >> 16  # so that the sums stay exact
+    nibbles = words.reshape(len(words), -1, row.lanes, 2, 1).astype(int) >> np.arange(0, 16, 4) & 15
+    codes = ((nibbles ^ 8) - 8).transpose(1, 4, 3, 0, 2).reshape(row.depth, columns)
+    return codes * (scales.reshape(-1).astype(np.uint32) << 16).view(np.float32)
 
 
 def check(function, row, tile, runs, length, add, rng):
     left, right = (values(rng, name) for name in row.formats[:2])
+    left //= 16 if row.scaled else 1
     sums = rng.integers(-4, 5, (tile.rows + 1, tile.columns + GUARD)).astype(row.formats.sums)
-    block = KBlock(runs, length, 2, 50, LEFT_STEP, 900, row.columns * row.depth, sums.shape[1], add)
+    run_step = 13 * row.columns * row.step + 7
+    block = KBlock(runs, length, 2, 50, LEFT_STEP, run_step, row.columns * row.step, sums.shape[1], add)
     wanted = sums.copy()
     wanted[: tile.rows, : tile.columns] *= add
-    for run, step, d in np.ndindex(runs, length, row.depth):
-        a = left[2 + run * 50 + step * LEFT_STEP + d :: SPACING]
-        b = right[run * 900 + step * row.columns * row.depth + d :: row.depth]
-        wanted[: tile.rows, : tile.columns] += np.outer(a[: tile.rows].astype(sums.dtype), b[: tile.columns])
+    for run, step in np.ndindex(runs, length):
+        a = left[2 + run * 50 + step * LEFT_STEP + np.arange(tile.rows)[:, None] * SPACING + np.arange(row.depth)]
+        b = step_of(row, right[run * run_step + step * row.columns * row.step :], tile.columns)
+        wanted[: tile.rows, : tile.columns] += a.astype(sums.dtype) @ b.astype(sums.dtype)
     rows = np.uintp(left.ctypes.data + np.arange(tile.rows) * SPACING * left.itemsize)
     function(*(ctypes.c_void_p(each.ctypes.data) for each in (sums, rows, right)), ctypes.byref(block))
     np.testing.assert_array_equal(sums, wanted, err_msg=f"{tile} with {runs} runs of {length}")

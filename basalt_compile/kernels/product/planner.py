@@ -196,7 +196,7 @@ class _Planner:
 
     def by_panels(self) -> ByPanels:
         tile, method, itemsize = self.tile, self.method, self.right.source.dtype.itemsize
-        row_bytes = min(tile.columns, round_up(sizes.estimate(self.columns), tile.lanes)) * tile.depth * itemsize
+        row_bytes = min(tile.columns, round_up(sizes.estimate(self.columns), tile.lanes)) * tile.step * itemsize
         row_bytes = tile.columns * self.node.dtype.itemsize if method.weights else row_bytes
         steps = (stride for walk in (self.left_depth, self.right_depth) for stride in walk.strides[-1:])
         far = any(sizes.estimate(stride) >= FAR_STRIDE for stride in steps)
