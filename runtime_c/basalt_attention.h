@@ -10,6 +10,7 @@
 
 #define PANEL (2 * LANES)
 #define LOWEST_SCORE (-3.40282347e38f) /* where a running maximum starts, so that subtracting it from -inf is no NaN */
+#define HIDDEN_SCORE (-9e29f) /* the most that a score may be under a bias that hides it; see `survey` */
 
 struct matrix { const float *at; isize row, column; };
 
@@ -112,6 +113,14 @@ INLINE float dot_rows(struct matrix a, isize a_row, struct matrix b, isize b_row
 
 enum { SKIPPED = 1, MASKED = 2, BIASED = 4 };
 
+/* Whether scores up to `ceiling` would all have a weight of zero, given their queries' largest so far. */
+INLINE int negligible(float ceiling, const float *peaks, isize queries)
+{
+    int all = 1;
+    for (isize r = 0; r < queries; r++) all &= ceiling - peaks[r] < -88;
+    return all;
+}
+
 /* What a patch needs. It is skipped if its weights must be zero, given its queries' largest scores so far. So a bias
  * hides keys if it is -inf, or so far below zero that no score (under 1e29) could make up for it. */
 HELPER NOINLINE int survey(const struct masks *masks, struct patch patch, const float *peaks)
@@ -132,9 +141,15 @@ HELPER NOINLINE int survey(const struct masks *masks, struct patch patch, const 
     }
     const float bias = lanes_max(most), score = bias < -1e30f ? 1e29f : INFINITY;
     const float ceiling = (lanes_sum(vec_select(seen, one, zero)) > 0 ? score : masks->fill) + bias;
-    int skipped = 1;
-    for (isize r = 0; r < patch.queries; r++) skipped &= ceiling - peaks[r] < -88;
-    return skipped ? SKIPPED : MASKED * (lanes_sum(vec_select(hidden, one, zero)) > 0) | BIASED * (lanes_sum(vec_select(biased, one, zero)) > 0);
+    return negligible(ceiling, peaks, patch.queries) ? SKIPPED : MASKED * (lanes_sum(vec_select(hidden, one, zero)) > 0) | BIASED * (lanes_sum(vec_select(biased, one, zero)) > 0);
+}
+
+/* The largest of some queries' counts of keys. */
+INLINE isize most_shown(struct matrix shown, isize queries)
+{
+    float most = 0;
+    for (isize r = 0; r < queries; r++) most = shown.at[r * shown.row] > most ? shown.at[r * shown.row] : most;
+    return (isize)most;
 }
 
 /* Puts `fill` in the scores that the mask hides; or with BIASED, adds the bias. */

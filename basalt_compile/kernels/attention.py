@@ -6,6 +6,7 @@ those. Both use the products' microkernel; runtime_c/basalt_attention.h has the 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,6 +76,8 @@ class Forward(Streaming):
     template = "attention/forward"
     zeros: str  # the test of a `total` for which a row is zeros
     few: int  # the queries in a panel that do without tiles; 0 if no panel has so few
+    shown: Matrix | None  # for each query, the keys up to the last that it may see
+    ceiling: str  # of the scores after those
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +101,8 @@ class _Planner:
     def __init__(self, site: Site, node: Node, first: int) -> None:
         self.site, self.size = site, site.size
         self.how = Settings(**{name: node.attrs[name] for name in Settings._fields})
-        self.x = Operands.of(site.group.members[0].operands[first:], self.how.optional)
+        operands, count = site.group.members[0].operands[first:], 3 + len(self.how.optional)
+        self.x, self.shown = Operands.of(operands[:count], self.how.optional), operands[count:]
         q, k, v = node.inputs[first : first + 3]
         self.scores, self.depth, self.width = (
             scores_shape(q, k),
@@ -149,7 +153,9 @@ class _Planner:
     def by_rows(self, x: Access) -> tuple[Choice, ...]:
         """Tiles for some rows of keys or values, times a panel. A causal mask may leave any even number of them."""
         (row, column), some = x.layout.strides[-2:], 2 * sizes.named("keys")
-        return self.tiles(some, x.layout.shape[-1], column, self.panel, row if self.keys % 2 == 0 else 0)
+        return self.tiles(
+            some, x.layout.shape[-1], column, self.panel, row if self.keys % 2 == 0 and not self.shown else 0
+        )
 
     def by_columns(self, x: Access, right_step: int) -> tuple[Choice, ...]:
         """Tiles for their transpose, times a patch."""
@@ -179,6 +185,8 @@ def plan_forward(site: Site, node: Node) -> Forward:
     # A backward kernel must find the same scores again, to the bit, and it has only tiles.
     loads = (access.source for phase in site.schedule.phases for group in phase for access in group.loads())
     rest = 0 if statistics in loads else it.queries % it.panel
+    shown = [it.operand(Access(x.source, x.layout.broadcast((*it.scores[:-1], 1)))) for x in it.shown]
+    by_mask = it.x.mask and (not it.x.bias or it.how.fill == -math.inf)
     return Forward(
         tasks=sizes.product(counts),
         work=it.multiply_adds(it.depth + it.width + SOFTMAX_WORK),
@@ -195,6 +203,8 @@ def plan_forward(site: Site, node: Node) -> Forward:
         transposed_tiles=value_tiles,
         zeros={"hidden": "total == 0", "all": "!(total > 0)", "none": f"{site.size(it.keys)} == 0"}[it.how.zeros],
         few=0 if isinstance(rest, int) and not 0 < rest <= FEW_QUERIES else FEW_QUERIES,
+        shown=shown[0] if shown else None,
+        ceiling="masks.fill" if by_mask else "HIDDEN_SCORE",
     )
 
 

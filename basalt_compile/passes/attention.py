@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from basalt_compile.graph import dtypes, sizes
+import math
+
+from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.node import Node
-from basalt_compile.ops import leaves, views
-from basalt_compile.ops.attention import ATTENTION, ATTENTION_GRADIENT
+from basalt_compile.ops import leaves, reductions, views
+from basalt_compile.ops.arithmetic import where
+from basalt_compile.ops.attention import ATTENTION, ATTENTION_GRADIENT, Operands
 from basalt_compile.ops.lowered import ATTEND, ATTEND_BACKWARD, results_of
 from basalt_compile.ops.reductions import SUM
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 
 WIDEST_HEAD = 512  # a panel of queries lies on the stack
+HIDDEN = -1e30  # a bias below this; see `survey` in runtime_c/basalt_attention.h
 QUERIES_IN_A_PART = 256  # fewer do not pay for clearing and adding up another gradient of the keys and values
 
 
@@ -32,12 +36,30 @@ def _is_zero(x: Node) -> bool:
     return x.op is views.BROADCAST and x.inputs[0] is leaves.scalar(0, x.dtype)
 
 
+def _shown(node: Node) -> list[Node]:
+    """For a cache, if one mask serves all the heads: how many keys there are up to the last that each query may see."""
+    x = Operands.of(node.inputs, node.attrs["optional"])
+    mask = x.mask if x.bias is None or (x.mask and node.attrs["fill"] == -math.inf) else None
+    given = mask or x.bias
+    while given and given.op is views.BROADCAST:
+        given = given.inputs[0]
+    keys = x.k.shape[-2]
+    if not given or keys == x.q.shape[-2] or given.shape[-1:] != (keys,) or given.shape[-3:-2] not in ((), (1,)):
+        return []
+    if not isinstance(keys, int) or keys >= 1 << 24:
+        return []
+    counts = where(given if mask else ~(given < HIDDEN), leaves.iota(keys, dtypes.FLOAT32) + 1, 0)
+    return [reductions.MAX.make(counts, axes=(counts.rank - 1,))]
+
+
 def stream_attention(computation: Computation, options: Options) -> Computation:
     """The gradients of q, k and v come from one kernel, which reads the results of the forward one."""
+    differentiated = any(node.op is ATTENTION_GRADIENT for node in walk.ordered(computation.roots))
 
     def rule(node: Node) -> Node:
         if node.op is ATTENTION and _streams(*node.inputs[:3]):
-            return views.swapaxes(results_of(ATTEND.make(*node.inputs, **node.attrs))[0], -2, -3)
+            shown = [] if differentiated else _shown(node)
+            return views.swapaxes(results_of(ATTEND.make(*node.inputs, *shown, **node.attrs))[0], -2, -3)
         if node.op is not ATTENTION_GRADIENT or not _streams(*node.inputs[1:4]):
             return node
         (g, *operands), attrs = node.inputs, dict(node.attrs)

@@ -103,6 +103,27 @@ def test_blocks_that_a_mask_hides_are_never_read(hidden, rng):
         np.testing.assert_array_equal(got, expected)
 
 
+def over_a_cache(q, k, v, seen):
+    """With each way of hiding keys. A finite `fill` hides nothing from a query that sees no key."""
+    weights = bc.softmax(bc.where(seen, q @ k.swapaxes(2, 3), -1e9))
+    masks = seen, bc.where(seen, 0, -np.inf), bc.where(seen, 0.5, LOWEST)
+    return [weights @ v, *(bc.attention(q, k, v, mask=mask) for mask in masks)]
+
+
+def test_a_cache_is_read_up_to_the_last_key_that_is_shown(rng):
+    q, k, v, _ = operands(keys=301)
+    seen = bc.input("seen", ("queries", 301), "bool")
+    function = bc.compile([q, k, v, seen], over_a_cache(q, k, v, seen))
+    assert [bool(plan.shown) for plan in plans_of(function, Forward)] == [True] * 4
+    for queries, held in [(1, 0), (1, 47), (1, 48), (2, 99), (19, 4), (150, 151)]:
+        arrays, mask = draw(rng, [q, k, v], queries=queries), np.arange(301) <= held + np.arange(queries)[:, None]
+        check(function, [*arrays, mask & (rng.random(mask.shape) < 0.8)], atol=2e-5)
+        wanted = function(*arrays, mask)
+        arrays[1][:, :, held + queries :] = arrays[2][:, :, held + queries :] = np.nan
+        np.testing.assert_equal(function(*arrays, mask), wanted)
+    check(function, [*draw(rng, [q, k, v], queries=3), np.zeros((3, 301), bool)], atol=2e-5)
+
+
 def test_no_heads():
     q = bc.input("q", (0, 5, 4))
     results = bc.compile([q], [bc.attention(q, q, q), bc.softmax(q @ q.swapaxes(1, 2)) @ q])(np.zeros(q.shape))
