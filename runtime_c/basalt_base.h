@@ -11,7 +11,12 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define HELPER static __attribute__((unused))
 #define NOINLINE __attribute__((noinline))
+#if LANES + 0 == 1 /* with no vectors, more would only waste stack */
+#define ALIGNED __attribute__((aligned(8)))
+#else
 #define ALIGNED __attribute__((aligned(64)))
+#endif
+#define WORD_ALIGNED __attribute__((aligned(4)))
 #define UNROLLED _Pragma("GCC unroll 8")
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable()) /* an index that is not negative divides faster */
@@ -21,6 +26,7 @@
 #define HELPER static
 #define NOINLINE
 #define ALIGNED
+#define WORD_ALIGNED
 #define UNROLLED
 #define PREFETCH(address) ((void)(address))
 #define ASSUME(fact) ((void)(fact))

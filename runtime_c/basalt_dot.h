@@ -20,6 +20,11 @@
     for (int at = 0; at < count * LANES; at++) sums[at / count] += (uint32_t)(left[at] * right[at]); \
     memcpy(&sum, sums, sizeof sums)
 
+/* Arm's DSP extension, which takes the halves of a general register as two lanes. */
+#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SIMD32) && defined(__ARM_FEATURE_UNALIGNED) && !defined(BASALT_PLAIN_C)
+#define DOT_DUALS 1
+#endif
+
 /* The same bytes in every group of so many. */
 INLINE ivec splat_bytes(const void *from, size_t bytes)
 {

@@ -13,6 +13,9 @@
  * - Integer sums are exact, modulo 2^32.
  * - Its order of addition depends on the K-block alone, never on addresses or data.
  * - A microkernel that is specialised to strides may ignore those in the K-block, and every row pointer but the first.
+ * - A fixed one is also specialised to the number of steps and to `sums_row`. Its runs follow each other with no gap, in
+ *   both operands, and `right` is aligned to 4 bytes. If it widens, its rows are those that `widen_run` makes, likewise
+ *   aligned, and start at the K-block.
  *
  * A scaled microkernel has weights of 4 bits and float sums. It adds up each step exactly, and adds that total, times
  * the column's scale, to the sums. For each register's LANES columns, a step of `right` is D / 8 vectors and then LANES
@@ -32,6 +35,12 @@ struct k_block {
     int add;
     uintptr_t ahead, ahead_step; /* a hint: any address that later tiles will read, and its bytes for each step */
 };
+
+#if DOT_DUALS /* where assembly finds two of its fields */
+#define K_BLOCK_LEFT_START "8"
+#define K_BLOCK_ADD "32"
+typedef char k_block_fits[offsetof(struct k_block, left_start) == 8 && offsetof(struct k_block, add) == 32 ? 1 : -1];
+#endif
 
 /* One run of no steps. For an initialiser gcc would clear the struct with `rep stos`, which takes as long as a small tile. */
 INLINE struct k_block empty_k_block(void)

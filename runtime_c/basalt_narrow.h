@@ -3,6 +3,7 @@
 #define BASALT_NARROW_H
 
 #include "basalt_math.h"
+#include "basalt_scalar.h"
 
 #define SIMD_X86 (SIMD_AVX512 || SIMD_AVX2)
 #define WHOLE(step, live) ((step) == 1 && (live) == LANES)
@@ -75,8 +76,8 @@ DEFINE_NARROW(uint8, uint8_t, "vpmovzxbd", store_bytes)
 DEFINE_NARROW(int16, int16_t, "vpmovsxwd", store_shorts)
 DEFINE_NARROW(half, uint16_t, "vpmovzxwd", store_halves)
 
-/* LANES codes of 4 bits, the low half of each byte first. */
-INLINE ivec nibbles_load(const uint8_t *from)
+/* LANES codes of 4 bits, the low half of each byte first. Only a single lane can start at an `odd` one. */
+INLINE ivec nibbles_load(const uint8_t *from, int odd)
 {
 #if SIMD_AVX2
     int32_t word;
@@ -87,7 +88,7 @@ INLINE ivec nibbles_load(const uint8_t *from)
     memcpy(words, from, sizeof words);
     return ivec_select(first_lanes(8), ivec_splat(words[0]), ivec_splat(words[1])) >> (lane_numbers() & 7) * 4 & 15;
 #else
-    LANEWISE(ivec, from[lane / 2] >> lane % 2 * 4 & 15);
+    LANEWISE(ivec, from[lane / 2] >> (LANES == 1 ? odd : lane % 2) * 4 & 15);
 #endif
 }
 
@@ -107,8 +108,23 @@ INLINE vec vec_from_half(ivec bits)
 #endif
 }
 
+/* The upper half of a * b, plus c. The sum must fit. */
+INLINE int32_t multiply_high(int32_t a, int32_t b, int32_t c)
+{
+#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SIMD32) && !defined(BASALT_PLAIN_C)
+    int32_t sum;
+    __asm__("smmla %0, %1, %2, %3" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+    return sum;
+#else
+    return (int32_t)((int64_t)a * b >> 32) + c;
+#endif
+}
+
 /* The nearest integer between two that are under 2^22 in size; ties go to the even one, and NaN to `low`. */
-INLINE int32_t round_between(float x, float low, float high) { return (int32_t)rintf(x > low ? (x < high ? x : high) : low); }
+INLINE int32_t round_between(float x, float low, float high)
+{
+    return (int32_t)bits_of_float((x > low ? (x < high ? x : high) : low) + ROUNDER) - (int32_t)bits_of_float(ROUNDER);
+}
 
 INLINE ivec vec_round_between(vec x, vec low, vec high)
 {

@@ -35,6 +35,15 @@ INLINE uint16_t bfloat_from_float(float value)
     return (uint16_t)((value != value ? bits | 0x400000u : bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
 }
 
+/* Ties go to even. Adding 0.5 rounds a float that will be subnormal, and leaves the result in the sum's low bits. */
+INLINE uint16_t half_from_float(float value)
+{
+    const uint32_t bits = bits_of_float(value), sign = bits >> 16 & 0x8000u, size = bits & 0x7FFFFFFFu;
+    if (size >= 143u << 23) return (uint16_t)(sign | (value != value ? 0x7E00u : 0x7C00u));
+    if (size < 113u << 23) return (uint16_t)(sign | (bits_of_float(float_from_bits(size) + 0.5f) & 0x7FFu));
+    return (uint16_t)(sign | (size - (112u << 23) + 0xFFFu + (size >> 13 & 1)) >> 13);
+}
+
 /* The nearest float of 16 bits, of which `fraction` are the fraction's. Going through float would round twice. */
 INLINE uint16_t narrow_from_double(double value, int fraction)
 {

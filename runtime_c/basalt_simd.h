@@ -1,7 +1,7 @@
 /* Vectors of LANES floats (vec) or 32-bit integers (ivec). A mask is an ivec whose lanes are 0 or all ones.
  *
- * GNU C compilers get their own vector types, which build for any CPU. Other compilers, and -DBASALT_PLAIN_C, get
- * structs and loops. <immintrin.h> is avoided, since parsing it takes longer than compiling most programs. */
+ * GNU C compilers get their own vector types, which build for any CPU. Other compilers, a single lane, and
+ * -DBASALT_PLAIN_C get structs and loops. <immintrin.h> is avoided, since parsing it takes longer than most programs. */
 #ifndef BASALT_SIMD_H
 #define BASALT_SIMD_H
 
@@ -9,7 +9,7 @@
 
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
 
-#if defined(__GNUC__) && !defined(BASALT_PLAIN_C)
+#if defined(__GNUC__) && !defined(BASALT_PLAIN_C) && LANES > 1
 #define SIMD_GNU 1
 #define SIMD_AVX512 (LANES == 16 && __AVX512F__ + 0)
 #define SIMD_AVX2 (LANES == 8 && __AVX2__ + 0 && __FMA__ + 0)
@@ -134,6 +134,8 @@ INLINE vec vec_fma(vec a, vec b, vec c)
     return __builtin_aarch64_fmav4sf(a, b, c);
 #elif SIMD_GNU && __aarch64__
     LANEWISE(vec, __builtin_fmaf(LANE(a), LANE(b), LANE(c)));
+#elif LANES == 1 && defined(__GNUC__) && (defined(__ARM_FEATURE_FMA) || defined(__FMA__))
+    LANEWISE(vec, __builtin_fmaf(LANE(a), LANE(b), LANE(c)));
 #else
     return vec_add(vec_multiply(a, b), c);
 #endif
@@ -243,6 +245,17 @@ INLINE void mask_scatter(uint8_t *to, isize step, int live, ivec mask)
 
 /* Across lanes. */
 
+#if LANES == 1
+INLINE float lanes_sum(vec x) { return x.lanes[0]; }
+#define lanes_max lanes_sum
+#define lanes_min lanes_sum
+INLINE void transpose_block(float *to, isize to_stride, const float *from, isize from_stride) { *to = *from, (void)to_stride, (void)from_stride; }
+
+/* As below, for a core that has no doubles. The error of n terms then grows as that of n / 256 does. */
+typedef struct { float lanes[1]; } wide_vec;
+INLINE void wide_add(wide_vec *total, float x) { total->lanes[0] += x; }
+INLINE float wide_total(const wide_vec *total, float x) { return total->lanes[0] + x; }
+#else
 /* Zips stay within each four lanes, since a shuffle that leaves them costs several with AVX2. */
 #define ZIP_LOW(lane) ((lane) / 4 * 4 + (lane) % 4 / 2 + (lane) % 2 * LANES)
 #define ZIP_HIGH(lane) (ZIP_LOW(lane) + 2)
@@ -300,5 +313,6 @@ HELPER NOINLINE void transpose_block(float *to, isize to_stride, const float *fr
     for (int done = 4; done < LANES; done *= 2) ALL_LANES(DEAL_ROWS), ALL_LANES(KEEP_ROW);
     ALL_LANES(STORE_ROW);
 }
+#endif
 
 #endif

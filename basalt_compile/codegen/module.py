@@ -172,7 +172,12 @@ class Module:
         group, chain, plan, layer = site.group, site.chain, plan_kernel(site), describe.layer(site.group)
         title = f"{layer}: {describe.formula(group)}" if layer else describe.formula(group)
         dimensions = sorted(site.size.used)
-        sliced = slice_step(chain, chain.link(group), plan.tasks, self.size) if chain else None
+
+        def buffer_of(node: Node) -> str:
+            home = site.schedule.home_of(node)
+            return self._address(home.base if isinstance(home, Slotted) else home, offsets)
+
+        sliced = slice_step(chain, chain.link(group), plan.tasks, self.size, buffer_of) if chain else None
         buffers = (self._argument(home, pointer, offsets, chain) for home, pointer in site.pointers.items())
         arguments = [sliced.task if sliced else "task", *buffers, *dimensions]
         tasks = chain.slices * sliced.tasks if chain and sliced else plan.tasks
@@ -248,7 +253,9 @@ class Module:
             widest=draft.widest,
             deepest=draft.deepest,
             checks=checks,
-            threaded=_worth_sharing(sum(step.work for step in steps), SHARED_CALL_WORK, size),
+            threaded=_worth_sharing(sum(step.work for step in steps), SHARED_CALL_WORK, size)
+            if self.target.threads
+            else "0",
         )
         self.routines.append(Routine(name, schedule, dimensions, steps, text))
         return self.routines[-1]

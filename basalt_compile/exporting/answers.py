@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from basalt_compile.exporting.running import Runner
 from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
-from basalt_compile.passes.computation import Computation
+from basalt_compile.ops.quantization import QUANTIZE
+from basalt_compile.passes.computation import Computation, Options
+from basalt_compile.targets import TARGETS
 
 STEPS = 4  # of a function that writes state
 MAX_SAMPLES = 128  # of each output, so that the self-test stays small whatever the model
@@ -95,12 +97,18 @@ def _real_trials(
             yield chosen, cut
 
 
+def _options(bundle: Bundle, computation: Computation) -> Options:
+    """Fixed point rounds a few codes the other way, which later layers magnify: its answers must do the same."""
+    rounds = bundle.module.target.fixed_point and any(node.op is QUANTIZE for node in walk.ordered(computation.roots))
+    return replace(program.current_options(), target=TARGETS["portable"]) if rounds else program.current_options()
+
+
 class _Caller:
     """Calls a function from its first state, over copies of its variables."""
 
     def __init__(self, bundle: Bundle, entry: Entry) -> None:
         source = entry.source
-        compiled = program.generate(source.computation, program.current_options(), flush=source.trains)
+        compiled = program.generate(source.computation, _options(bundle, source.computation), flush=source.trains)
         self._routine, self._runner = compiled.run, Runner(compiled, bundle.values)
         if compiled.prepare:
             self._runner.reset(compiled.prepare)

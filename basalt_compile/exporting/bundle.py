@@ -173,8 +173,8 @@ def _kept(sources: Sequence[Source]) -> list[Node]:
 
 
 def _check_platform(name: str, target: Target, threads: int, arduino: bool) -> None:
-    if threads > 1 and (arduino or target is WASM):
-        raise ParameterError(f"an export for {'Arduino' if arduino else 'wasm'} has one thread, not {threads}")
+    if threads > 1 and (arduino or target is WASM or not target.threads):
+        raise ParameterError(f"an export for {'Arduino' if arduino else target.name} has one thread, not {threads}")
     if arduino and target.macros:
         raise ParameterError(f"an Arduino library is for the portable or the cortex-m4 target, not {target.name}")
     if arduino and name.lower() == "arduino":

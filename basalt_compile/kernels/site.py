@@ -108,6 +108,7 @@ class Site:
         """The axis to cut into chunks, and their length. Each axis may be cut only at multiples of its granule."""
         # Long tasks go through memory in long runs, so a large kernel has no more than it needs to share them evenly.
         least = max(TASK_WORK, step_work * math.prod(map(sizes.smallest, lengths)) // PLENTY_OF_TASKS)
+        least = least if self.target.threads else step_work * math.prod(map(sizes.estimate, lengths))
         cut, finest = len(lengths) - 1, self.axes_of_parts(lengths)
         coarsest = next((axis for axis, granule in enumerate(granules) if granule > 1), cut)
         while cut > finest and (cut > coarsest or step_work * sizes.estimate(lengths[cut]) <= least):

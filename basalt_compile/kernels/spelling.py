@@ -62,20 +62,22 @@ def element(op: Elementwise, dtype: DType, operands: Sequence[str]) -> str:
     return form.format(*operands, t=c_type(dtype), u=wrapping, bits=8 * dtype.itemsize, f=suffix)
 
 
-def accumulating(dtype: DType) -> DType:
+def accumulating(dtype: DType, doubles: bool) -> DType:
     """The dtype of a running sum or product of single elements.
 
     Integers stay unsigned throughout: gcc 12 miscompiles a loop that converts its sum to and fro at each step.
     """
-    return dtypes.FLOAT64 if dtypes.is_float(dtype) else dtypes.UINT64 if dtype.kind in "iu" else dtype
+    if dtype.kind in "iu":
+        return dtypes.UINT64 if dtype.itemsize == 8 else dtypes.as_dtype("uint32")
+    return dtypes.FLOAT64 if dtypes.is_float(dtype) and doubles else dtype
 
 
 def conversion(x: str, source: DType, dtype: DType) -> str:
     """An element in another dtype."""
     if source in _NARROW:
         x, source = f"float_from_{_NARROW[source]}({x})", dtypes.FLOAT32
-    if (source, dtype) == (dtypes.FLOAT32, dtypes.BFLOAT16):
-        return f"bfloat_from_float({x})"
+    if source == dtypes.FLOAT32 and dtype in _NARROW:
+        return f"{_NARROW[dtype]}_from_float({x})"
     if dtype in _NARROW:
         return f"{_NARROW[dtype]}_from_double((double){x})"
     if dtype == dtypes.BOOL:

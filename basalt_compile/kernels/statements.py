@@ -15,7 +15,7 @@ from basalt_compile.kernels import spelling
 from basalt_compile.kernels.site import SCALAR_WORK, Site
 from basalt_compile.ops import leaves
 from basalt_compile.ops.elementwise import Elementwise
-from basalt_compile.ops.lowered import NARROW
+from basalt_compile.ops.lowered import LOOK_UP, NARROW
 from basalt_compile.passes.access import Access, is_literal
 from basalt_compile.schedule.groups import Group, Member
 
@@ -189,6 +189,8 @@ class Block:
         op, dtype = node.op, operands[-1].dtype
         if not any(operand.varies for operand in operands):
             texts = [operand.text for operand in operands]
+            if op is LOOK_UP:
+                return self._look_up(node, *texts)
             if isinstance(op, Elementwise):
                 return self.define(spelling.element(op, dtype, texts), node.dtype, False)
             return self.define(spelling.conversion(texts[0], dtype, node.dtype), node.dtype, False)
@@ -199,6 +201,11 @@ class Block:
         if form is None:
             raise NoVectorFormError
         return self.define(form.format(*(operand.vector for operand in operands)), node.dtype, True)
+
+    def _look_up(self, node: Node, index: str) -> Value:
+        name, entries = f"table{next(self.numbers)}", ", ".join(map(str, node.attrs["table"]))
+        self.statements.append(Statement(f"{{{entries}}}", f"{name}[]", f"static const {spelling.c_type(node.dtype)}"))
+        return self.define(f"{name}[{self.site.size.index([(index, 1)], -node.attrs['first'])}]", node.dtype, False)
 
     def result(self, member: Member) -> Value:
         """What a member stores."""

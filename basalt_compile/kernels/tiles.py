@@ -15,6 +15,7 @@ from basalt_compile.kernels.plan import Helper
 from basalt_compile.targets.microkernels import Formats, Microkernel
 
 UNROLLED_STEPS = 4
+FIXED_STEPS = 8  # in the loop of a fixed tile: so many fit a microcontroller's cache of instructions
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -40,6 +41,14 @@ class Strides(NamedTuple):
         return Strides(*(each if isinstance(each, int) else 0 for each in distances))
 
 
+class Fixed(NamedTuple):
+    """What is written into the tile of a `fixed` microkernel, in place of its K-block's fields."""
+
+    steps: int = 0  # of all runs; 0 if they are not known
+    sums_row: int = 0
+    may_add: bool = False
+
+
 @dataclass(frozen=True)
 class Tile(Helper):
     """A function that meets the microkernels' contract. Kernels share it, since it is most of their compile time."""
@@ -50,6 +59,7 @@ class Tile(Helper):
     remainder: bool  # a run need not be a multiple of those
     prefetch_every: int  # steps; 0 for never
     strides: Strides
+    fixed: Fixed | None = None
 
     @property
     def template(self) -> str:
@@ -60,14 +70,16 @@ class Tile(Helper):
     def name(self) -> str:
         """Its size, and a letter and a number for each other field that is set."""
         fields = (self.nested, self.unrolled, self.remainder, self.prefetch_every, *self.strides)
-        marks = "".join(f"{letter}{number:d}" for letter, number in zip("nueplrs", fields, strict=True) if number)
+        lettered = zip("nueplrskwa", (*fields, *(self.fixed or Fixed())), strict=True)
+        marks = "".join(f"{letter}{number:d}" for letter, number in lettered if number)
         size = f"{self.microkernel.rows}x{self.microkernel.columns}"
         return f"tile_{self.microkernel.instructions.name}_{size}_{marks}".replace("-", "m")
 
     @property
     def types(self) -> Formats:
         """The C types of its operands and sums."""
-        return c_types(self.microkernel.formats)
+        formats = self.microkernel.formats
+        return c_types(formats._replace(left="int16") if self.microkernel.widens else formats)
 
 
 class Choice(NamedTuple):
@@ -95,6 +107,7 @@ def choose_tiles(
     strides: Strides | None,
     nested: bool = False,
     prefetch_every: int = 0,
+    fixed: Fixed | None = None,
 ) -> tuple[Choice, ...]:
     """The tiles that cover a product, first choice first. Each run's steps are a multiple of `length`.
 
@@ -107,7 +120,9 @@ def choose_tiles(
     for width, height in itertools.product(widths, heights):
         limits = height * (height < heights[-1]), width * (width < widths[-1])
         part = replace(microkernel, rows=height, columns=width)
-        if strides is None or any(limits):
+        if fixed and strides:
+            tile = Tile(part, False, FIXED_STEPS, False, 0, strides, fixed)
+        elif strides is None or any(limits):
             steps = part.ways
             tile = Tile(part, nested, steps, steps > 1, min(prefetch_every, 1), Strides())
         else:

@@ -35,7 +35,7 @@ def is_depthwise(w: Node) -> bool:
     return w.shape[0] != 1 and w.shape[-2:] == (1, 1)
 
 
-def _depthwise_taps(w: Node) -> Node:
+def depthwise_taps(w: Node) -> Node:
     """[taps..., channels], copied so that the channels can be loaded as vectors."""
     return assembly.copy(views.moveaxis(views.reshape(w, w.shape[:-2]), 0, -1))
 
@@ -43,7 +43,7 @@ def _depthwise_taps(w: Node) -> Node:
 def _convolve(x: Node, w: Node, window: Window, padding: Padding) -> Node:
     patches = sliding.windows(sliding.pad_sides(x, padding), window)
     if is_depthwise(w):
-        return reductions.reduce(reductions.SUM, patches * _depthwise_taps(w), window.tap_axes)
+        return reductions.reduce(reductions.SUM, patches * depthwise_taps(w), window.tap_axes)
     return _from_groups(contract(_by_group(patches, w.shape[0]), w, 1, window.rank + 1))
 
 
@@ -54,7 +54,7 @@ def _transposed(g: Node, w: Node, window: Window, padding: Padding, sides: Shape
         full = tuple((span - 1 - a, span - 1 - b) for span, (a, b) in zip(window.spans, padding, strict=True))
         return CONVOLUTION.make(g, flipped, window=window, padding=full)
     if is_depthwise(w):
-        patches = views.expand_dims(g, window.tap_axes) * _depthwise_taps(w)
+        patches = views.expand_dims(g, window.tap_axes) * depthwise_taps(w)
     else:
         patches = _from_groups(contract(_by_group(g, w.shape[0]), views.moveaxis(w, -1, 1), 1, 1))
     return sliding.crop_sides(sliding.overlap_add(patches, window, sliding.padded_sides(sides, padding)), padding)

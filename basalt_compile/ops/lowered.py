@@ -57,7 +57,7 @@ PRODUCT = Op(
     Family.CONTRACTION,
     infer=lambda a, *_, batch, depth, columns, method, dtype: (a.shape[: a.rank - depth] + columns, dtype),
 )
-# A contraction of narrow integers into int32. The last axis of its depth is a multiple of its microkernel's.
+# A contraction of narrow integers into int32. Its depth's last axis is whole steps, unless its microkernel widens.
 WIDENING = Op(
     "integer_matmul",
     Family.CONTRACTION,
@@ -85,6 +85,24 @@ NARROW = Op(
 )
 multiply_add = elementwise(
     "multiply_add", lambda x, y, z: x * y + z, c="{0} * {1} + {2}", vector="vec_fma({0}, {1}, {2})"
+)
+# Of integers of 8 or 16 bits. Casts would not do, since that of a frozen operand would be stored.
+widening_multiply = elementwise(
+    "widening_multiply", lambda x, y: x.astype(np.int32) * y, c={"iu": "(int32_t){0} * {1}"}, result=dtypes.INT32
+)
+# The upper half of a product of 64 bits, plus a third operand.
+multiply_high = elementwise(
+    "multiply_high",
+    lambda x, y, z: (x.astype(np.int64) * y >> 32) + z,
+    c={"i": "multiply_high({0}, {1}, {2})"},
+    only=dtypes.INT32,
+)
+# The entry of a `table` that an integer selects, counting from `first`.
+LOOK_UP = Op(
+    "look_up",
+    Family.ELEMENTWISE,
+    infer=lambda x, table, first, dtype: (x.shape, dtype),
+    reference=lambda x, table, first, dtype: np.array(table, dtype)[x.astype(int) - first],
 )
 round_between = elementwise(
     "round_between",

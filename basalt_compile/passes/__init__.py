@@ -11,6 +11,7 @@ from basalt_compile.passes import (
     attention,
     copies,
     effects,
+    fixed_point,
     freezing,
     integers,
     layouts,
@@ -29,6 +30,7 @@ PIPELINE: tuple[Pass, ...] = (
     effects.collect_effects,
     updates.update_in_place,
     integers.use_integers,
+    fixed_point.use_fixed_point,
     winograd.use_winograd,
     attention.stream_attention,
     effects.expand_composites,
@@ -48,6 +50,7 @@ PIPELINE: tuple[Pass, ...] = (
 OPTIONAL = (
     "update_in_place",
     "use_integers",
+    "use_fixed_point",
     "use_winograd",
     "stream_attention",
     "narrow_products",

@@ -78,7 +78,7 @@ class Coded:
 
     def through(self, node: Node) -> Coded | None:
         """The codes after a view or a gather of their value, if the scales can follow."""
-        zero, scale = (x and _following(x, self.codes.shape, node) for x in (self.zero, self.scale))
+        zero, scale = (x and following(x, self.codes.shape, node) for x in (self.zero, self.scale))
         if (zero is None, scale is None) != (self.zero is None, self.scale is None):
             return None
         if node.op is GATHER and self.codes.op is NIBBLES and node.attrs["axis"] < self.codes.rank - 1:
@@ -165,7 +165,7 @@ def _steps(codes: Node, zero: Node, moved: Node | int, dtype: DType) -> Node:
     return NARROW.make(steps + (cast(own, dtypes.INT32) - zero + moved), dtype=dtype)
 
 
-def _following(values: Node, shape: Shape, node: Node) -> Node | None:
+def following(values: Node, shape: Shape, node: Node) -> Node | None:
     """Scales or zero points of a tensor of this shape, after the node has moved its elements."""
     if values.count == 1:
         return views.reshape(values, (1,) * node.rank)

@@ -13,10 +13,10 @@ from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops import assembly, leaves, quantization, reductions, views
 from basalt_compile.ops.contraction import CONTRACT
-from basalt_compile.ops.convolution import CONVOLUTION, is_depthwise
+from basalt_compile.ops.convolution import CONVOLUTION, depthwise_taps, is_depthwise
 from basalt_compile.ops.elementwise import CAST, cast
 from basalt_compile.ops.indexing import GATHER
-from basalt_compile.ops.lowered import EXPANDING, GROUPED, NARROW, WIDENING, round_between
+from basalt_compile.ops.lowered import EXPANDING, GROUPED, NARROW, WIDENING, round_between, widening_multiply
 from basalt_compile.ops.pooling import FIRST_MAX
 from basalt_compile.ops.quantization import CENTRED, DEQUANTIZE, NIBBLES, QUANTIZE, ROUND_ROWS
 from basalt_compile.ops.windows import WINDOWS, Window, pad_sides, windows
@@ -31,6 +31,7 @@ from basalt_compile.targets.microkernels import (
     SCALED_DEPTH,
     WEIGHT_FORMATS,
     Formats,
+    Microkernel,
     integer_microkernel,
     microkernels_for,
 )
@@ -42,9 +43,23 @@ def _fits(limit: int, depth: Size, largest_term: int) -> bool:
     return isinstance(depth, int) and depth * largest_term < limit
 
 
+def _missing(run: Size, microkernel: Microkernel) -> Size:
+    """The zeros that make a run whole steps of a microkernel. One that widens its rows adds them to its copy."""
+    return 0 if microkernel.widens else -run % microkernel.depth
+
+
 def _scaled(sums: Node, *scales: Node | None) -> Node:
     given = [scale for scale in scales if scale is not None]
     return cast(sums, dtypes.FLOAT32) * math.prod(given[1:], start=given[0]) if given else sums
+
+
+def _depthwise_sums(node: Node, a: Coded, b: Coded) -> Node:
+    """Σ (a - p) w = Σ aw - p Σ w, in int32. Filters stay in 8 bits unless they have zero points."""
+    window, filters = node.attrs["window"], depthwise_taps((b if b.zero is None else b.stored_as(INT16)).codes)
+    patches = windows(pad_sides(a.codes, node.attrs["padding"], a.zero or 0), window)
+    sums = reductions.reduce(reductions.SUM, widening_multiply.make(patches, filters), window.tap_axes)
+    totals = reductions.reduce(reductions.SUM, cast(filters, dtypes.INT32), range(window.rank))
+    return sums if a.zero is None else sums - views.reshape(a.zero, ()) * totals
 
 
 class _Rewriter:
@@ -90,8 +105,7 @@ class _Rewriter:
             rows_of_table := microkernels_for(self.target, Formats(a.codes.dtype.name, b.codes.dtype.name, "int32"))
         ):
             return None
-        # The depth is padded with zeros to whole steps of the microkernel.
-        zero, more = leaves.scalar(0, dtypes.INT32), -depth[-1] % rows_of_table[0].depth
+        zero, more = leaves.scalar(0, dtypes.INT32), _missing(depth[-1], rows_of_table[0])
         left, right = (assembly.pad_axis(x.codes, axes[-1], 0, more) for x, axes in ((a, on_left), (b, on_right)))
 
         def of_rows(x: Node) -> Node:
@@ -103,6 +117,7 @@ class _Rewriter:
 
         def total(x: Coded, axes: range) -> Node:
             short = _fits(EXACT_IN_FLOAT32, sizes.product(depth), max(x.span, 255))  # and so in vectors
+            short = short and not self.target.fixed_point
             terms = cast(cast(x.codes, dtypes.INT32), dtypes.FLOAT32 if short else dtypes.INT32)
             return cast(reductions.SUM.make(terms, axes=tuple(axes)), dtypes.INT32)
 
@@ -169,6 +184,8 @@ class _Rewriter:
         x, w = node.inputs
         taps, outputs = sizes.product(w.shape[1:-1]), (w.shape[0], *[1] * (w.rank - 2), w.shape[-1])
         scale = b.scale and views.reshape(views.broadcast_to(quantization.spread(b.scale, outputs), outputs), (-1,))
+        if is_depthwise(w) and self.target.fixed_point and _fits(1 << 31, taps, a.span * b.span):
+            return cast(_scaled(_depthwise_sums(node, a, b), a.scale, scale), node.dtype)
         if is_depthwise(w) and _fits(EXACT_IN_FLOAT32, taps, a.span * b.span):
             # Such sums are exact in float32 too, whose vectors take no more instructions.
             centred = self.value(replace(a, scale=None, dtype=dtypes.FLOAT32))
@@ -180,7 +197,7 @@ class _Rewriter:
             filters = replace(b, scale=None, dtype=dtypes.INT32).value
             if (found := winograd.integer_convolution(node, a.codes, filters, self.target)) and a.span <= 255:
                 return _scaled(found, a.scale, scale)
-        if w.shape[0] == 1 and w.shape[-2] % self.microkernel.depth != 0 and (found := self.along_rows(node, a, b)):
+        if w.shape[0] == 1 and _missing(w.shape[-2], self.microkernel) != 0 and (found := self.along_rows(node, a, b)):
             return found
         return self.rewritten(CONVOLUTION.expand(x, w, **node.attrs), node.inputs)
 

@@ -19,7 +19,8 @@ def packed(flat: Node, tile: Microkernel, batch: int, depth: int, *, nibbles: bo
     width, together = tile.columns, tile.depth
     *outer, columns = flat.shape
     if together > 1:
-        steps = (*outer[:-1], outer[-1] // together)
+        flat = assembly.pad_axis(flat, len(outer) - 1, 0, -outer[-1] % together)
+        steps = (*outer[:-1], flat.shape[-2] // together)
         flat = views.swapaxes(views.reshape(flat, (*steps, together, columns)), -1, -2)
         flat, width = views.reshape(flat, (*steps, columns * together)), width * together
     if nibbles:

@@ -72,11 +72,16 @@ def choose_microkernel(target: Target, formats: Formats, columns: Size) -> Micro
     return min(usable, key=lambda row: (row.cycles(sizes.estimate(columns)), row.columns))
 
 
-def _microkernel(target: Target, node: Node) -> Microkernel:
+def _microkernel(target: Target, node: Node, steps: Layout | None = None) -> Microkernel:
+    """Where one widens a copy of its rows, another reads a single row in place, if that is a run of whole steps."""
     formats = {EXPANDING: FLOAT32, GROUPED: SCALED}.get(node.op) or Formats(
         *(x.dtype.name for x in (*node.inputs, node))
     )
-    return choose_microkernel(target, formats, sizes.product(axes_of(node)[3]))
+    (_, rows, depth, columns), usable = map(sizes.product, axes_of(node)), microkernels_for(target, formats)
+    if any(row.widens for row in usable):
+        single = rows == 1 and steps is not None and steps.is_contiguous
+        return min((row for row in usable if row.widens or (single and depth % row.depth == 0)), key=lambda x: x.rows)
+    return choose_microkernel(target, formats, columns)
 
 
 def rows_to_pack(microkernel: Microkernel) -> int:
@@ -113,7 +118,7 @@ def split_products(computation: Computation, options: Options) -> Computation:
     """A long sum into few tiles, such as a small filter's gradient, becomes a batch of shorter ones and their sum."""
 
     def rule(node: Node) -> Node:
-        if node.op is not CONTRACT:
+        if node.op is not CONTRACT or not options.target.threads:
             return node
         batch, rows, depth, columns = axes_of(node)
         stack, height, length, width = (sizes.estimate(sizes.product(part)) for part in (batch, rows, depth, columns))
@@ -145,7 +150,7 @@ def halve_products(computation: Computation, options: Options) -> Computation:
         # A named batch may be large, and then halves cost some time: only a larger weight is worth that risk.
         least = HALVED_WEIGHT_BYTES if isinstance(sizes.product(rows), int) else target.cache_bytes
         deep = length >= DEPTH_TO_HALVE * height and length * width * node.dtype.itemsize >= least
-        if batch or len(depth) != 1 or length % 2 or not (in_place and deep):
+        if batch or len(depth) != 1 or length % 2 or not (in_place and deep and target.threads):
             return node
         halves = _in_parts(node, (2, length // 2))
         return views.reshape(views.slice_axis(halves, 0, 0, 1) + views.slice_axis(halves, 0, 1, 1), node.shape)
@@ -153,11 +158,17 @@ def halve_products(computation: Computation, options: Options) -> Computation:
     return computation.rewritten(rule)
 
 
+def _steps(left: Layout, depth: int) -> Layout:
+    """The walk along one row of the left operand."""
+    return left.select(range(len(left.shape) - depth, len(left.shape))).coalesced()
+
+
 def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: bool) -> Method:
     """`right` has the columns as one axis."""
-    microkernel, itemsize, quick = _microkernel(target, node), node.inputs[1].dtype.itemsize, target.minimises == "time"
     _, rows, depth, columns = map(sizes.product, axes_of(node))
-    steps = left.select(range(len(left.shape) - node.attrs["depth"], len(left.shape))).coalesced()
+    steps = _steps(left, node.attrs["depth"])
+    microkernel = _microkernel(target, node, steps)
+    itemsize, quick = node.inputs[1].dtype.itemsize, target.minimises == "time"
     transposed = len(steps.shape) == 1 and sizes.estimate(steps.strides[0]) * itemsize >= CACHE_LINE
     one_run = len(right.select(range(node.attrs["batch"], len(right.shape) - 1)).coalesced().shape) <= 1
     loadable = isinstance(columns, int) and columns % microkernel.lanes == 0 and right.strides[-1] == 1
@@ -167,6 +178,8 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
     panels: Panels
     if node.op is EXPANDING:
         return Method(microkernel, "packed", False, False, WEIGHT_FORMATS[node.attrs["format"]], node.attrs["zero"])
+    if microkernel.fixed:
+        return Method(microkernel, "packed", prefetches=False, by_rows=True)
     if microkernel.depth > 1:
         # A shallow product of integers takes as long over its epilogue, which is quicker along whole rows.
         panels, transposed = "packed", len(steps.shape) == 1 and sizes.estimate(depth) <= SHALLOW_INTEGERS
@@ -197,20 +210,25 @@ def choose_methods(computation: Computation, options: Options) -> Computation:
     def rule(node: Node) -> Node:
         if node.op not in (CONTRACT, WIDENING, EXPANDING, GROUPED):
             return node
-        (a, b, *tables), (batch, _, depth, columns) = node.inputs, axes_of(node)
+        (a, b, *tables), (batch, rows, depth, columns) = node.inputs, axes_of(node)
         flat, parts = (
             views.reshape(b, (*batch, *depth, sizes.product(columns))),
             {"batch": len(batch), "depth": len(depth)},
         )
         method = _method(options.target, node, accesses[a].layout, accesses[flat].layout, frozen(b))
-        if method.microkernel.depth > 1 and accesses[a].layout.strides[-1] != 1:
+        if method.microkernel.fixed:  # each run is padded to whole steps, so the runs should be few
+            runs = _steps(accesses[a].layout, len(depth)).shape or (1,)
+            a, flat = views.reshape(a, batch + rows + runs), views.reshape(flat, (*batch, *runs, flat.shape[-1]))
+            parts["depth"] = len(runs)
+        elif method.microkernel.depth > 1 and accesses[a].layout.strides[-1] != 1:
             a = assembly.copy(a)
         if node.op is GROUPED:
             flat, tables = packed_with_scales(flat, tables[0], method.microkernel), []
         elif method.panels == "packed":
             nibbles = method.weights is not None and method.weights.bits == 4
             access, flat = accesses[flat], packed(flat, method.microkernel, nibbles=nibbles, **parts)
-            if frozen(b) and len(access.layout.shape) == 2 and not nibbles:
+            unpadded = access.layout.shape[0] % method.microkernel.depth == 0
+            if frozen(b) and len(access.layout.shape) == 2 and unpadded and not nibbles:
                 tied[Access(access.source, access.layout.select((1, 0)))] = flat, method.microkernel
         tables = [PACK.make(table, width=method.microkernel.columns, batch=0, depth=1) for table in tables]
         return PRODUCT.make(a, flat, *tables, columns=columns, method=method, dtype=node.dtype, **parts)

@@ -61,7 +61,7 @@ def split_reductions(computation: Computation, options: Options) -> Computation:
     """Reduce in two steps where one would be too few tasks, or would stride through more than the cache holds."""
 
     def rule(node: Node) -> Node:
-        if node.op.family is not Family.REDUCTION:
+        if node.op.family is not Family.REDUCTION or not options.target.threads:
             return node
         (x,) = node.inputs
         first, end = node.attrs["axes"][0], node.attrs["axes"][-1] + 1

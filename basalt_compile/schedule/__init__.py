@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import networkx as nx
 
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size
@@ -18,6 +20,7 @@ from basalt_compile.schedule.groups import Group
 from basalt_compile.schedule.homes import External, Home, Slotted
 from basalt_compile.schedule.loops import Wiring, wire
 from basalt_compile.schedule.memory import MemoryPlan, Temporary, plan_memory
+from basalt_compile.schedule.rolling import in_least_memory
 from basalt_compile.schedule.windows import place_windows
 
 __all__ = ["External", "Home", "Repetition", "Schedule", "schedule"]
@@ -95,6 +98,18 @@ def _set_apart(phases: Sequence[Sequence[Group]], chains: Mapping[Group, Chain])
         yield from ([group] for group in phase if group.body)
 
 
+def _phases(
+    graph: nx.DiGraph[Group], kept: Collection[Node], state: Mapping[Node, Node], options: Options
+) -> tuple[Sequence[Sequence[Group]], Sequence[Chain]]:
+    """The kernels in their order, and the chains among them. `state` has the variable that some results go into."""
+    prepares = any(node.op is PREPARED for node in state.values())  # then every weight is ready to start at once
+    if "chain" not in options.skipped and not options.target.threads and not prepares:
+        return in_least_memory(graph, kept, state)
+    found = [] if "chain" in options.skipped else find_chains(graph, kept, state, options.target)
+    graph, stand_ins = contract(graph, found)
+    return list(_set_apart((order.in_turn if prepares else order.into_phases)(graph), stand_ins)), found
+
+
 def _arrange(
     computation: Computation, options: Options, arrays: Sequence[Home], depth: int, start: int
 ) -> tuple[Schedule, list[Temporary], int]:
@@ -106,10 +121,7 @@ def _arrange(
     graph, stored, awaited = order.order_updates(groups, updates, [access.source for access in results])
     given = [*computation.inputs, *(accesses[output].source for output in computation.outputs)]
     kept = {*given, *(access.source for access in results)}
-    found = [] if "chain" in options.skipped else find_chains(graph, kept, set(stored), options.target)
-    graph, stand_ins = contract(graph, found)
-    prepares = any(variable.op is PREPARED for variable in updates)  # then every weight is ready to start at once
-    phases = list(_set_apart((order.in_turn if prepares else order.into_phases)(graph), stand_ins))
+    phases, found = _phases(graph, kept, stored, options)
     chains = {link.group: chain for chain in found for link in chain.links}
 
     ready = {member.node: index + 1 for index, phase in enumerate(phases) for group in phase for member in group.stored}
@@ -120,7 +132,9 @@ def _arrange(
     homes.update({value: External("stored", variable) for value, variable in stored.items()})
     for index, (group, *_) in enumerate(phases):
         if group in chains:
-            homes.update(place_windows(chains[group], index, SLOTS if options.threaded else 1))
+            homes.update(
+                place_windows(chains[group], index, SLOTS if options.threaded and options.target.threads else 1)
+            )
     _place_temporaries(phases, homes, checks, "reuse_in_place" not in options.skipped)
     loops: dict[Group, Repetition] = {}
     arranged = Schedule(computation, phases, homes, checks, loops, chains, MemoryPlan({}))

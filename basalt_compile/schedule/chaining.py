@@ -2,147 +2,70 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Sequence
 
 import networkx as nx
 
 from basalt_compile.graph import sizes
 from basalt_compile.graph.node import Family, Node
-from basalt_compile.graph.sizes import Size
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.schedule import lines
-from basalt_compile.schedule.chains import Chain, Link, Span, Window
+from basalt_compile.schedule.chains import Chain, Link, Span
 from basalt_compile.schedule.groups import Group
+from basalt_compile.schedule.growth import LONGEST, Growth, Joiner, bytes_of
 from basalt_compile.schedule.lines import Cut
 from basalt_compile.targets import Target
 
-LONGEST = 24  # kernels
 OVERFLOW = 3  # times the cache, for a single line: each kernel still finds there what the last few have written
 
 
-def _bytes(node: Node) -> int:
-    return sizes.estimate(node.count) * node.dtype.itemsize
+def _band(growth: Growth, room: int) -> int:
+    """How many lines make a slice that fits the room, if they can, in a number that shares evenly; or else 0."""
+    cut, shared = growth.links[0].cut, sum(map(bytes_of, growth.shared))
+    overlapping = any(link.span.low != link.span.high for link in growth.links)
+    windows = [*growth.windows.values(), *growth.passed.values()]
+    held = [(each.span, sizes.estimate(each.row_bytes)) for each in windows]
+    fixed, first = (sum(span.length(band) * row for span, row in held) for band in (0, 1))
+    most = (room - shared - fixed) // (first - fixed)
+    if most < 1 or not isinstance(cut.lines, int):
+        known = all(isinstance(each.row_bytes, int) for each in windows)  # or else a line may be far longer
+        return int(shared + first <= room * (OVERFLOW if known and not overlapping else 1))
+    # More slices end more nearly together, but compute more twice.
+    wanted = ENOUGH_TASKS * (1 if overlapping else 2)
+    items = cut.items if isinstance(cut.items, int) else 1
+    bands = max(-(-cut.lines // most), -(-wanted // items))
+    fitting = (-(-cut.lines // count) for count in range(bands, min(2 * bands, cut.lines) + 1))
+    return next((band for band in fitting if items * -(-cut.lines // band) % 2 == 0), -(-cut.lines // bands))
 
 
-@dataclass(frozen=True)
-class _Growth:
-    """A chain, from its last kernel back."""
-
-    links: Sequence[Link]
-    windows: Mapping[Node, Window] = field(default_factory=dict)
-    passed: Mapping[Node, Window] = field(default_factory=dict)  # what goes from link to link, but is stored whole
-    shared: frozenset[Node] = frozenset()  # what every line reads all of, such as weights
-
-    @property
-    def groups(self) -> set[Group]:
-        return {link.group for link in self.links}
-
-    def longer(self, link: Link) -> _Growth:
-        walks = ((node, walk.coalesced()) for node, walk in lines.reads(link.group))
-        shared = {node for node, walk in walks if walk.strides[:1] in ((), (0,))}
-        return replace(self, links=[*self.links, link], shared=self.shared | shared)
-
-    def rows_read(self, node: Node, row: Size) -> list[Span] | None:
-        """The rows of a tensor that each of its readers needs; None unless they move down it at a steady rate."""
-        spans = []
-        for link in (link for link in self.links if node in link.group.touched()):
-            for walk in (walk for source, walk in lines.reads(link.group) if source is node):
-                if (reach := lines.reach(node, walk, link.cut)) is None:
-                    return None
-                step, low, high = sizes.exact_quotient(reach.stride, row), reach.low // row, -(-reach.high // row)
-                if not (isinstance(step, int) and isinstance(low, int) and isinstance(high, int) and step > 0):
-                    return None
-                spans.append(
-                    Span(link.span.scale * step, link.span.low * step + low, (link.span.high - 1) * step + high)
-                )
-        return spans
-
-    def band(self, room: int) -> int:
-        """How many lines make a slice that fits the room, if they can, in a number that shares evenly; or else 0."""
-        cut, shared = self.links[0].cut, sum(map(_bytes, self.shared))
-        overlapping = any(link.span.low != link.span.high for link in self.links)
-        windows = [*self.windows.values(), *self.passed.values()]
-        held = [(each.span, sizes.estimate(each.row_bytes)) for each in windows]
-        fixed, first = (sum(span.length(band) * row for span, row in held) for band in (0, 1))
-        most = (room - shared - fixed) // (first - fixed)
-        if most < 1 or not isinstance(cut.lines, int):
-            known = all(isinstance(each.row_bytes, int) for each in windows)  # or else a line may be far longer
-            return int(shared + first <= room * (OVERFLOW if known and not overlapping else 1))
-        # More slices end more nearly together, but compute more twice.
-        wanted = ENOUGH_TASKS * (1 if overlapping else 2)
-        items = cut.items if isinstance(cut.items, int) else 1
-        bands = max(-(-cut.lines // most), -(-wanted // items))
-        fitting = (-(-cut.lines // count) for count in range(bands, min(2 * bands, cut.lines) + 1))
-        return next((band for band in fitting if items * -(-cut.lines // band) % 2 == 0), -(-cut.lines // bands))
-
-    def saving(self, band: int) -> int:
-        """The bytes that stay in cache, less what is computed twice: a multiply-add takes about as long as a byte."""
-        saved = sum(map(_bytes, self.windows))
-        for link in self.links:
-            loaded = {access.source for access in link.group.loads()}
-            saved += sum(_bytes(node) for node in loaded if node in self.windows or node in self.passed)
-            saved -= link.group.effort * (link.span.high - link.span.low) // (link.span.scale * band)
-        return saved
-
-    def entering(self) -> int:
-        """The bytes that its slices read from earlier kernels."""
-        loaded = {access.source for link in self.links for access in link.group.loads()}
-        outside = loaded - self.shared - self.windows.keys() - self.passed.keys()
-        return sum(_bytes(node) for node in outside if node.op.family is not Family.VIRTUAL)
+def _saving(growth: Growth, band: int) -> int:
+    """The bytes that stay in cache, less what is computed twice: a multiply-add takes about as long as a byte."""
+    saved = sum(map(bytes_of, growth.windows))
+    for link in growth.links:
+        loaded = {access.source for access in link.group.loads()}
+        saved += sum(bytes_of(node) for node in loaded if node in growth.windows or node in growth.passed)
+        saved -= link.group.effort * (link.span.high - link.span.low) // (link.span.scale * band)
+    return saved
 
 
-class _Finder:
+def _entering(growth: Growth) -> int:
+    """The bytes that its slices read from earlier kernels."""
+    loaded = {access.source for link in growth.links for access in link.group.loads()}
+    outside = loaded - growth.shared - growth.windows.keys() - growth.passed.keys()
+    return sum(bytes_of(node) for node in outside if node.op.family is not Family.VIRTUAL)
+
+
+class _Finder(Joiner):
     """Goes through the kernels from the last to the first. Whatever it has passed can run after the next chain."""
 
     def __init__(self, graph: nx.DiGraph[Group], kept: Collection[Node], state: Collection[Node], room: int) -> None:
-        self.graph, self.kept, self.room = graph, kept, room
+        super().__init__(graph, kept, state)
+        self.graph, self.room = graph, room
         self.order = [group for level in nx.topological_generations(graph.reverse(copy=False)) for group in level]
         self.position = {group: index for index, group in enumerate(self.order)}
         self.later: set[Group] = set()
-        self.free = {group for group in graph if not any(member.node in state for member in group.stored)}
-        self.readers: dict[Node, set[Group]] = defaultdict(set)
-        self.writers: dict[Node, list[Group]] = defaultdict(list)
-        for group in graph:
-            for access in group.loads():
-                self.readers[access.source].add(group)
-            for node in {member.node for member in group.stored}:
-                self.writers[node].append(group)
 
-    def joined(self, growth: _Growth, group: Group, cut: Cut) -> _Growth | None:
-        """The chain with a producer before it, if each slice can tell which of the producer's lines it needs."""
-        inside, needs = growth.groups, []
-        rows: dict[Node, tuple[Size, int]] = {}  # the elements in a row of each tensor, and the row that line 0 writes
-        for member in (member for member in group.stored if self.readers[member.node] & inside):
-            if member.node in rows or (written := lines.rows_written(member, cut)) is None:
-                return None
-            if (spans := growth.rows_read(member.node, written[0])) is None:
-                return None
-            rows[member.node] = written
-            needs += [span.shifted(-written[1]) for span in spans]
-        if len({span.scale for span in needs}) != 1:
-            return None
-        span = Span(needs[0].scale, min(span.low for span in needs), max(span.high for span in needs))
-        private = {node for node in rows if node not in self.kept and self.readers[node] <= inside}
-        if not private.issuperset(member.node for member in group.stored):  # so each line must be computed just once
-            if span.low < 0 or span.high > 0 or cut.lines != span.scale * growth.links[0].cut.lines:
-                return None
-            span = Span(span.scale)
-
-        growth, windows, passed = growth.longer(Link(group, cut, span)), dict(growth.windows), dict(growth.passed)
-        for node, (row, first) in rows.items():
-            window = Window(
-                span.shifted(first), row * node.dtype.itemsize, node.count // cut.items * node.dtype.itemsize
-            )
-            (windows if node in private else passed)[node] = window
-            for other in (other for other in self.writers[node] if other is not group):
-                if not other.closed or (border := lines.border_cut(node, cut.items, row)) is None:
-                    return None
-                growth = growth.longer(Link(other, border, window.span)) if node in private else growth
-        return replace(growth, windows=windows, passed=passed)
-
-    def with_producer(self, growth: _Growth, group: Group) -> _Growth | None:
+    def with_producer(self, growth: Growth, group: Group) -> Growth | None:
         """The chain with a producer before it and, after that, such of its other readers as can come along."""
         cut, inside = growth.links[0].cut, growth.groups
         if group not in self.free or not all(
@@ -164,7 +87,7 @@ class _Finder:
 
     def ending_in(self, last: Group, cut: Cut) -> Iterator[tuple[int, Chain]]:
         """Ever longer chains that save enough, each after its score."""
-        growth = _Growth([]).longer(Link(last, cut, Span()))
+        growth = Growth([]).longer(Link(last, cut, Span()))
         tried: set[Group] = set()
         while len(growth.links) < LONGEST:
             if not (
@@ -172,16 +95,16 @@ class _Finder:
             ):
                 return
             tried.add(group := min(waiting, key=self.position.__getitem__))
-            if (grown := self.with_producer(growth, group)) and (band := grown.band(self.room)):
+            if (grown := self.with_producer(growth, group)) and (band := _band(grown, self.room)):
                 growth = grown
                 # It is better to begin at a small tensor, and leave a large one whole to the chain before.
-                score = (saving := growth.saving(band)) - growth.entering() // 2
+                score = (saving := _saving(growth, band)) - _entering(growth) // 2
                 if saving >= self.room and score > 0:
                     yield score, Chain(growth.links[::-1], growth.windows, band)
 
     def chains(self) -> Iterator[Chain]:
         for group in self.order:
-            large = any(_bytes(node) * LONGEST >= self.room for node in group.touched() if node in self.writers)
+            large = any(bytes_of(node) * LONGEST >= self.room for node in group.touched() if node in self.writers)
             if large and group in self.free and group not in self.later:
                 cuts = (x for x in lines.natural_cuts(group) if lines.can_cut(group, x))
                 if scored := [pair for cut in cuts for pair in self.ending_in(group, cut)]:

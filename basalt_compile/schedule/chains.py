@@ -2,7 +2,8 @@
 
 A slice is a band of lines of one item. A tensor that only the chain reads is never whole: each thread has a window on
 it, which it reuses for every slice. Where a reader needs neighbouring lines, as a convolution does, the producer
-computes them for both slices.
+computes them for both slices. But a chain that *rolls* takes its slices in order, on one thread: its windows keep those
+lines, and each producer runs that far ahead of its reader.
 """
 
 from __future__ import annotations
@@ -62,11 +63,17 @@ class Chain:
     links: Sequence[Link]
     windows: Mapping[Node, Window]
     band: int
+    rolls: bool = False
+
+    @property
+    def lead(self) -> int:
+        """The slices of an item before the last kernel's first, in which the others get ahead of it."""
+        return max(-(-link.span.low // (link.span.scale * self.band)) for link in self.links) if self.rolls else 0
 
     @property
     def bands(self) -> Size:
         """The slices of one item."""
-        return sizes.ceil_divide(self.links[-1].cut.lines, self.band)
+        return sizes.ceil_divide(self.links[-1].cut.lines, self.band) + self.lead
 
     @property
     def slices(self) -> Size:
@@ -76,6 +83,10 @@ class Chain:
     def link(self, group: Group) -> Link:
         """A group's link."""
         return next(link for link in self.links if link.group is group)
+
+    def kept_bytes(self, window: Window) -> Size:
+        """What a window hands on from each slice to the next."""
+        return window.span.length(0) * window.row_bytes if self.rolls else 0
 
     def borders(self) -> list[int]:
         """The places of the links that only fill in around what the next link writes."""

@@ -12,6 +12,7 @@ from basalt_compile.graph.layout import axes_between
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.ops.activations import gelu_slope
+from basalt_compile.ops.lowered import NARROW
 from basalt_compile.passes.access import Access, Accesses
 from basalt_compile.schedule.groups import Geometry, Group, Member, groups_of
 
@@ -104,7 +105,9 @@ class _Fuser:
         for group in reversed(self.singles):
             consumers = {self.group_of[reader] for reader in self.readers[group.members[0].node]}
             # GELU's slope waits to join its producer, where it shares most of its arithmetic with the GELU.
-            if len(consumers) == 1 and group.members[0].node.op is not gelu_slope:
+            # So do codes that a reduction reads, or the wider sums that they come from would be stored in their place.
+            op = group.members[0].node.op
+            if len(consumers) == 1 and op is not gelu_slope and not (op is NARROW and next(iter(consumers)).geometry):
                 self.merge(group, *consumers)
 
     def join_neighbours(self, down_columns: bool) -> None:

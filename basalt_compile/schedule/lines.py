@@ -59,14 +59,14 @@ def natural_cuts(group: Group) -> Iterator[Cut]:
     return cuts_along((first.region or first.node).shape)
 
 
-def can_cut(group: Group, cut: Cut) -> bool:
+def can_cut(group: Group, cut: Cut, least_rows: int = LEAST_ROWS) -> bool:
     """Whether the group's kernel can have tasks that each lie in one slice, and lose little by that."""
     node = group.members[0].node
     if group.contraction:
         stack, rows, _, _ = map(sizes.product, axes_of(group.contraction.node))
         runs = sizes.exact_quotient(cut.parts, stack)
         height = None if runs is None else sizes.exact_quotient(rows, runs)
-        return _divides(cut.parts, stack) or (isinstance(height, int) and height >= LEAST_ROWS)
+        return _divides(cut.parts, stack) or (isinstance(height, int) and height >= least_rows)
     if group.closed:
         return node.op is PACK and _divides(cut.parts, sizes.product(node.shape[: node.attrs["batch"]]))
     outer, results = (group.geometry.outer, group.geometry.results) if group.geometry else (group.count,) * 2

@@ -18,8 +18,10 @@ def place_windows(chain: Chain, phase: int, slots: int) -> dict[Node, Slotted]:
         for node in filter(chain.windows.__contains__, link.group.touched()):
             first.setdefault(node, index)
             last[node] = index
+    for node in (node for node, window in chain.windows.items() if chain.kept_bytes(window) != 0):
+        first[node], last[node] = 0, len(chain.links)
     buffers: list[tuple[Size, list[Node]]] = []  # the bytes of a slot, and its tenants in turn
-    for node, born in first.items():
+    for node, born in sorted(first.items(), key=lambda pair: pair[1]):
         window = chain.windows[node]
         size = sizes.ceil_divide(window.span.length(chain.band) * window.row_bytes, ALIGNMENT) * ALIGNMENT
         vacant = [each for each in buffers if last[each[1][-1]] < born and isinstance(each[0] - size, int)]

@@ -22,6 +22,7 @@ FEATURES = {
     "avx512vnni": Feature("__AVX512VNNI__", "-mavx512vnni"),
     "avxvnni": Feature("__AVXVNNI__", "-mavxvnni"),
     "dotprod": Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod"),
+    "dsp": Feature(""),  # of Arm's microcontrollers. Any other CPU runs the same C slowly, and so can test it
     "fma": Feature("__FMA__", "-mfma"),
     "neon": Feature("__ARM_NEON"),
     "aarch64": Feature("__aarch64__"),
@@ -39,9 +40,12 @@ class Target:
     registers: int
     panel_bytes: int = 16384  # the piece of a product's right operand that stays in cache while rows stream past it
     cache_bytes: int = 327680  # what a core can keep near it: most of its L2
-    stack_bytes: int = 73728  # the sums that one task may keep on its stack
+    stack_bytes: int = 73728  # the sums that one task may keep on its stack; it may keep as much again
     minimises: Literal["time", "memory"] = "time"  # only for time are weights enlarged, and loops unrolled
     compiler: tuple[str, ...] = ()  # the usual cross compiler, and the options that choose the machine
+    threads: bool = True  # without them, tasks are as large as they can be, and the schedule needs the least memory
+    doubles: bool = True  # whether long sums of float32 may be kept in float64
+    fixed_point: bool = False  # what lies between codes is computed in integers
 
     @property
     def macros(self) -> tuple[str, ...]:
@@ -62,8 +66,20 @@ TARGETS = {
         ),
         Target("avx2", ("avx2", "fma"), lanes=8, registers=16),
         Target("neon", ("neon", "aarch64"), lanes=4, registers=32),
-        # This is also the target of microcontrollers, whose stacks are small.
-        Target("portable", (), lanes=4, registers=16, cache_bytes=262144, stack_bytes=1536, minimises="memory"),
+        # This is also the target of microcontrollers that have no FPU, and small stacks.
+        Target("portable", (), 4, 16, cache_bytes=262144, stack_bytes=1536, minimises="memory", fixed_point=True),
+        Target(
+            "cortex-m4",
+            ("dsp",),
+            lanes=1,
+            registers=32,
+            stack_bytes=672,
+            minimises="memory",
+            compiler=("arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"),
+            threads=False,
+            doubles=False,
+            fixed_point=True,
+        ),
     )
 }
 # These differ from their families only in how they multiply bytes.

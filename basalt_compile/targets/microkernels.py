@@ -44,6 +44,8 @@ class Microkernel:
     depth: int = 1  # the elements of the depth in one step. They are adjacent in both operands
     registers_across: int = 0  # if not 0, it goes across its columns so many registers at a time, and has no edges
     template: str = "microkernel"
+    fixed: bool = False  # it goes by rows, and a tile is written for one length of K-block and one width of block
+    widens: bool = False  # its left operand is a copy in int16, which the driver makes; see `widen_run`
 
     @property
     def scaled(self) -> bool:
@@ -127,6 +129,12 @@ SIGNED_QUADS = _dots("signed_quads", 4, "load_bytes({0}, 4 * LANES)", "dot_signe
 SIGNED_PAIRS = _dots("signed_pairs", 2, "load_bytes({0}, 2 * LANES)", "dot_signed_pairs")
 
 
+def _dual(rows: int, columns: int, widens: bool) -> Microkernel:
+    """Dual multiply-adds of 16 bits, in assembly: a tile takes all 14 registers, and a compiler would spill."""
+    instructions = Instructions("widened_duals" if widens else "duals", "uint32_t", "1", *[""] * 7)
+    return Microkernel(SIGNED, ("dsp",), rows, columns, columns, instructions, 4, 0, "duals", True, widens)
+
+
 def _scalar(formats: Formats, element: str, wide: str) -> Microkernel:
     load = "(accumulator)*({0})"
     store = f"*({{0}}) = ({element})({{1}})"
@@ -147,6 +155,8 @@ MICROKERNELS = [
     Microkernel(FLOAT32, ("neon",), 6, 16, 4, VECTORS),
     Microkernel(FLOAT32, ("neon",), 8, 8, 4, VECTORS),
     Microkernel(FLOAT32, ("neon",), 8, 4, 4, ONE_VECTOR),
+    Microkernel(FLOAT32, ("dsp",), 4, 4, 1, ONE_VECTOR),
+    Microkernel(FLOAT32, ("dsp",), 4, 2, 1, ONE_VECTOR),
     Microkernel(FLOAT32, (), 6, 32, 4, BROAD_VECTORS, registers_across=2),
     Microkernel(FLOAT32, (), 6, 8, 4, VECTORS),
     Microkernel(FLOAT32, (), 8, 4, 4, ONE_VECTOR),
@@ -167,6 +177,8 @@ MICROKERNELS = [
         Microkernel(SCALED, (feature,), 6, columns, lanes, NIBBLE_PAIRS, SCALED_DEPTH, template="scaled_microkernel")
         for feature, columns, lanes in (("avx512f", 48, 16), ("avx2", 16, 8), ("neon", 12, 4))
     ),
+    _dual(3, 2, widens=True),
+    _dual(1, 4, widens=False),
     _scalar(Formats(*["float64"] * 3), "double", "double"),
     # Integers are added up unsigned, so that they wrap.
     *(_scalar(formats, "int32_t", "uint32_t") for formats in (SIGNED, WIDE_BY_BYTES)),
@@ -196,11 +208,11 @@ class WeightFormat(NamedTuple):
 
     bits: int
     type: str  # that holds one or more, in C
-    load: str  # a vector of floats, from an address
+    load: str  # a vector of floats, from an address and which half of that byte is first
 
 
 WEIGHT_FORMATS = {
-    "uint4": WeightFormat(4, "uint8_t", "vec_from_int(nibbles_load({0}))"),
+    "uint4": WeightFormat(4, "uint8_t", "vec_from_int(nibbles_load({0}, {1}))"),
     "int8": WeightFormat(8, "int8_t", "vec_from_int(int8_gather({0}, 1, LANES))"),
     "uint8": WeightFormat(8, "uint8_t", "vec_from_int(uint8_gather({0}, 1, LANES))"),
     "float16": WeightFormat(16, "uint16_t", "vec_from_half(half_gather({0}, 1, LANES))"),

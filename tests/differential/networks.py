@@ -21,7 +21,7 @@ def eager_to_chain(monkeypatch, name, cache_bytes):
         overlapping = any(link.span.low != link.span.high for link in growth.links)
         return (len(growth.links) + overlapping * chaining.LONGEST) << 40
 
-    monkeypatch.setattr(chaining._Growth, "saving", saving)
+    monkeypatch.setattr(chaining, "_saving", saving)
     return dataclasses.replace(TARGETS[name], cache_bytes=cache_bytes)
 
 

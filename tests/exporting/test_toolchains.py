@@ -16,7 +16,7 @@ from tests.exporting import models
 from tests.exporting.building import STRICT, attempt, build, self_test, succeed
 from tests.support import needs_program, unavailable
 
-BOARD = Path(__file__).parent / "cortex_m4"
+BOARD = Path(__file__).parents[2] / "examples" / "cortex_m4"
 CORTEX_M4 = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
 
 

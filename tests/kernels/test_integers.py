@@ -113,7 +113,8 @@ def test_a_network_keeps_its_activations_narrow(target, rng):
     assert in_integers(function) == [True] * 3
     stored = [member.node for step in function._executable.program.run.steps for member in step.group.stored]
     assert max(node.dtype.itemsize for node in stored if node.count > 100) <= 2
-    assert all(sweep.step > 1 for plan in plans_of(function, LoopNest)[1:3] for sweep, _ in plan.points[0][1])
+    vectors = all(sweep.step > 1 for plan in plans_of(function, LoopNest)[1:3] for sweep, _ in plan.points[0][1])
+    assert vectors or target.fixed_point
     check(function, [rng.normal(0, 3, x.shape)], rtol=1e-6)
 
 

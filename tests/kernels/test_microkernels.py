@@ -73,11 +73,8 @@ def check(function, row, tile, runs, length, add, rng):
 def rows_of(target):
     """Each row is left to the plainest target that has its features."""
     rows = (row for formats in {row.formats for row in MICROKERNELS} for row in microkernels_for(target, formats))
-    return [
-        row
-        for row in rows
-        if next(x for x in reversed(ALL_TARGETS.values()) if {*row.features} <= {*x.features}) is target
-    ]
+    plainest_first = sorted(ALL_TARGETS.values(), key=lambda each: len(each.features))
+    return [row for row in rows if next(x for x in plainest_first if {*row.features} <= {*x.features}) is target]
 
 
 def test_every_row_serves_some_target():
@@ -86,7 +83,8 @@ def test_every_row_serves_some_target():
 
 @pytest.mark.parametrize("target", ALL_TARGETS.values(), ids=ALL_TARGETS)
 def test_microkernels_keep_their_contract(target, tmp_path, rng):
-    cases = [(row, tile) for row in rows_of(target) for tile in dict.fromkeys(tiles_of(row))]
+    """A fixed row is written for its product; tests/exporting/test_microcontrollers.py runs those, on their own CPU."""
+    cases = [(row, tile) for row in rows_of(target) if not row.fixed for tile in dict.fromkeys(tiles_of(row))]
     source = [f"#define LANES {target.lanes}", amalgamate("basalt_microkernel.h")]
     source += [spelled(tile).replace("static NOINLINE", "") for tile in dict.fromkeys(tile for _, tile in cases)]
     toolchain().build(["\n".join(source)], tmp_path / "tiles.so")

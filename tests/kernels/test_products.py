@@ -150,7 +150,7 @@ def test_a_deep_weight_that_is_trained_is_taken_in_halves(target, rows, depth, c
     updates = {w: w - bc.grad(y.sum(), w)}
     with program.using(target=target):
         function = bc.compile([x], y, updates=updates)
-    assert is_halved(function)
+    assert is_halved(function) == target.threads
     left = integers(rng, *x.shape)
     wanted = np.maximum(left @ start + 1, 0)
     np.testing.assert_array_equal(function(left), wanted)

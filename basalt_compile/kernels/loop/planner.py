@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.layout import Layout, axes_between
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
@@ -31,12 +32,14 @@ from basalt_compile.kernels.statements import (
     sweeps,
 )
 from basalt_compile.ops import arithmetic
+from basalt_compile.ops.lowered import widening_multiply
 from basalt_compile.ops.reductions import PROD, SUM, Reduction
 from basalt_compile.schedule.groups import Geometry, Member
 
-SUM_BLOCK = 256  # steps of a float32 sum between moves into double
+SUM_BLOCK = 256  # steps of a float32 sum between moves into its total
 MAX_COPIES = 4  # reductions of neighbouring columns that run side by side, to hide their latency
 MAX_ABREAST = 8  # neighbouring windows that share their loads
+MAX_SCALARS_ABREAST = 6  # these share a core's general registers with the taps and the addresses
 MAX_TAPS = 5  # a run of so few steps is written out
 
 
@@ -46,7 +49,7 @@ class Accumulator(NamedTuple):
     name: str
     type: str
     identity: str
-    wide: bool  # it has a total in doubles
+    wide: bool  # it moves into a total every so often; see `wide_add`
 
 
 class Stage(NamedTuple):
@@ -143,17 +146,22 @@ class _Planner:
                 stages.setdefault(self.depth[member], []).append(member)
         return [stages[depth] for depth in sorted(stages)]
 
+    def running(self, node: Node) -> DType:
+        """The dtype in which a reduction of single elements is kept."""
+        return spelling.accumulating(node.dtype, self.site.target.doubles) if node.op in (SUM, PROD) else node.dtype
+
     def accumulator(self, node: Node) -> Accumulator:
         name = f"{node.op.name}{next(self.numbers)}"
         assert isinstance(node.op, Reduction)
-        if self.lanes == 1:
-            dtype = spelling.accumulating(node.dtype) if node.op in (SUM, PROD) else node.dtype
-            identity = spelling.literal(node.op.identity(dtype), dtype)
-            return Accumulator(name, spelling.c_type(dtype), identity, False)
-        if node.dtype != dtypes.FLOAT32 or node.op is PROD:
-            raise NoVectorFormError
         run = self.geometry.run
         long = not isinstance(run, int) or run > SUM_BLOCK * (self.lanes if self.along_rows else 1)
+        if self.lanes == 1:
+            dtype = self.running(node)
+            identity = spelling.literal(node.op.identity(dtype), dtype)
+            wide = long and node.op is SUM and dtype == dtypes.FLOAT32
+            return Accumulator(name, spelling.c_type(dtype), identity, wide)
+        if node.dtype != dtypes.FLOAT32 or node.op is PROD:
+            raise NoVectorFormError
         identity = f"vec_splat({spelling.literal(node.op.identity(node.dtype), node.dtype)})"
         return Accumulator(name, "vec", identity, long and node.op is SUM)
 
@@ -161,8 +169,7 @@ class _Planner:
         name, (access,) = accumulator.name, self.reduced[node].reads
         assert isinstance(node.op, Reduction)
         if self.lanes == 1:
-            dtype = spelling.accumulating(node.dtype) if node.op in (SUM, PROD) else node.dtype
-            term = block.read(access).text
+            dtype, term = self.running(node), block.read(access).text
             return Statement(spelling.element(node.op.combine, dtype, [name, f"({accumulator.type}){term}"]), name)
         product = self.full.get(access.source) if node.op is SUM and access.source.op is arithmetic.multiply else None
         if product:
@@ -236,7 +243,8 @@ class _Planner:
     @property
     def is_small(self) -> bool:
         """Whether the kernel sums down columns, with so little code that it can be repeated."""
-        return bool(self.run_axes) and not self.along_rows and self.lanes > 1 and len(self.full) <= 3
+        quick = self.lanes == self.site.target.lanes or any(node.op is widening_multiply for node in self.full)
+        return bool(self.run_axes) and not self.along_rows and quick and len(self.full) <= 3
 
     def abreast(self) -> int:
         """How many neighbours along the last axis but one to take at once: several if they read the same operand."""
@@ -244,7 +252,8 @@ class _Planner:
             return 1
         walks = (x.layout.reshaped(self.axes) for member in self.full.values() for x in member.reads)
         shared = any(walk and walk.strides[self.parallel[-2]] == 0 and walk.strides[-1] != 0 for walk in walks)
-        return _side_by_side(self.axes[self.parallel[-2]], MAX_ABREAST) if shared else 1
+        most = MAX_ABREAST if self.lanes > 1 else MAX_SCALARS_ABREAST
+        return _side_by_side(self.axes[self.parallel[-2]], most) if shared else 1
 
     def copies(self) -> int:
         """How many reductions to run side by side along the last parallel axis, since each waits on itself."""

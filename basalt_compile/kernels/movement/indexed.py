@@ -123,7 +123,7 @@ def plan_scatter(site: Site, node: Node) -> Scatter:
 
 def plan_cumsum(site: Site, node: Node) -> Cumsum:
     """The kernel of `CUMSUM`."""
-    (outer, length, inner), wide = _around_axis(node), spelling.accumulating(node.dtype)
+    (outer, length, inner), wide = _around_axis(node), spelling.accumulating(node.dtype, site.target.doubles)
     nest = site.nest({"outer": outer, "column": inner}, 4 * SCALAR_WORK * sizes.estimate(length))
     added, work = spelling.element(arithmetic.add, wide, ["total", "term"]), node.count * 4 * SCALAR_WORK
     spelled = site.size(length), site.size(inner), spelling.c_type(wide), added

@@ -41,12 +41,16 @@ class KBlocks(NamedTuple):
 
 def cut_depth(left: Layout, right: Layout, most: int) -> KBlocks:
     """Cut the depth, as both operands walk it, into K-blocks of at most so many steps."""
-    axes = axes_between([*left.cuts(), *right.cuts(), left.count]) or (1,)
+    return cut_along(axes_between([*left.cuts(), *right.cuts(), left.count]) or (1,), left, right, most)
+
+
+def cut_along(axes: Shape, left: Layout, right: Layout, most: int) -> KBlocks:
+    """The same, with these axes as the loops."""
     nested = len(axes) > 1 and sizes.estimate(axes[-1]) * 2 <= most
     blocked, steps = len(axes) - 1 - nested, most // sizes.estimate(axes[-1]) if nested else most
     if isinstance(length := axes[blocked], int):  # of one length, which the unrolled loop divides
         steps = min(round_up(-(-length // -(-length // steps)), 1 if nested else UNROLLED_STEPS), length)
-    on_left, on_right = left.reshaped(axes), right.reshaped(axes)
+    on_left, on_right = (walk if walk.shape == axes else walk.reshaped(axes) for walk in (left, right))
     assert on_left is not None
     assert on_right is not None
     return KBlocks(axes, blocked, steps, on_left.strides, on_right.strides)

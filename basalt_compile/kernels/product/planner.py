@@ -10,10 +10,10 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels.plan import Loop
 from basalt_compile.kernels.product import blocking
 from basalt_compile.kernels.product.blocking import Blocking, Extents, KBlocks
-from basalt_compile.kernels.product.plans import ByPanels, ByRows, Depth, Epilogue, Expansion, Product, Task
+from basalt_compile.kernels.product.plans import ByPanels, ByRows, Depth, Epilogue, Expansion, Product, Task, Widening
 from basalt_compile.kernels.site import SCALAR_WORK, TASK_WORK, Site
 from basalt_compile.kernels.statements import Block, NoVectorFormError, step_work, sweeps
-from basalt_compile.kernels.tiles import UNROLLED_STEPS, Choice, Strides, c_types, choose_tiles, round_up
+from basalt_compile.kernels.tiles import UNROLLED_STEPS, Choice, Fixed, Strides, c_types, choose_tiles, round_up
 from basalt_compile.passes.products import CACHE_LINE, Method, axes_of, rows_to_pack
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 from basalt_compile.targets.microkernels import FLOAT32, WeightFormat
@@ -25,6 +25,7 @@ CARRY_PERIOD = 256  # K-blocks
 SUMS_BYTES = 24576  # of one task: they stay in L1, beside the operands' pieces
 COPIED_ROWS = 48  # a multiple of every tile's rows, and an odd number of cache lines, which then use all of L1's sets
 CROWDED_STRIDE = 512  # bytes: multiples of it fall into an eighth of L1's sets, or fewer
+UNCOPIED_SUMS = 16  # with no copy to share, more would take a microcontroller's stack and save it little time
 WORTH_SPECIALISING = 1 << 18  # multiply-adds
 
 
@@ -45,8 +46,8 @@ class _Planner:
         self.left_depth = self.left.layout.select(range(self.kept, len(self.left.layout.shape)))
         self.right_depth = self.right.layout.select(range(self.batch + self.packed, len(self.right.layout.shape) - 1))
         if (together := self.tile.depth) > 1:
-            (*outer, length), (*strides, _) = self.left_depth.shape, self.left_depth.strides
-            self.left_depth = Layout((*outer, length // together), (*strides, together))
+            (*outer, length), (*strides, stride) = self.left_depth.shape, self.left_depth.strides
+            self.left_depth = Layout((*outer, sizes.ceil_divide(length, together)), (*strides, together * stride))
         if self.method.weights:  # tiles read the expanded panel
             self.right_depth = Layout.dense((*self.right_depth.shape, self.tile.columns)).select(range(len(parts[2])))
         self.lanes = site.target.lanes if self.tile.lanes > 1 and self.columns != 1 else 1
@@ -175,6 +176,7 @@ class _Planner:
         cut = blocking.cut_depth(self.left_depth, self.right_depth, ROWS_K_BLOCK)
         work = sizes.estimate(self.node.count) * (sizes.estimate(self.depth) + step_work(self.site.group, self.lanes))
         tasks = min(math.ceil(2 * ENOUGH_TASKS * self.site.share), ENOUGH_TASKS, -(-work // TASK_WORK))
+        tasks = tasks if target.threads else 1
         widest = target.cache_bytes // 2 // (cut.steps * itemsize)
         block = blocking.wide_blocks(tile, self.extents, self.room, widest, cut.single, tasks)
         crowded = cut.left[-1] * itemsize % CROWDED_STRIDE == 0 and 2 * cut.steps > ROWS_K_BLOCK
@@ -182,6 +184,31 @@ class _Planner:
         left_copy = COPIED_ROWS * (copies and target.minimises == "time")
         tiles = self.tiles(cut, Strides.known(left_copy or cut.left[-1], cut.right[-1], self.spacing), 0)
         return ByRows(**vars(self.product(block, cut, tiles)), left_copy=left_copy)
+
+    def by_fixed_rows(self) -> ByRows:
+        """A widened copy takes up to two thirds of a task's stack, and the sums what is left."""
+        tile, stack, length = self.tile, 2 * self.site.target.stack_bytes, self.left.layout.shape[-1]
+        step_bytes = tile.rows * tile.depth * 2
+        most = stack * 2 // 3 // step_bytes if tile.widens else LONGEST_K_BLOCK
+        cut = blocking.cut_along(self.left_depth.shape, self.left_depth, self.right_depth, most)
+        run, end = sizes.estimate(cut.axes[-1]) if cut.nested else 1, cut.axes[cut.blocked]
+        room = (stack - cut.steps * run * step_bytes) // 4 if tile.widens else UNCOPIED_SUMS
+        block = blocking.wide_blocks(tile, self.extents, room, room, cut.single, 1)
+        spacing = cut.steps * run * tile.depth * tile.widens
+
+        def tiles(steps: int) -> tuple[Choice, ...]:
+            fixed = Fixed(steps * run * shapes.is_static(cut.axes), block.columns, not cut.single)
+            return choose_tiles(
+                tile, self.height, self.columns, length=steps, strides=Strides(rows=spacing), fixed=fixed
+            )
+
+        short = tiles(end % cut.steps) if isinstance(end, int) and end % cut.steps else ()
+        count = self.size(cut.axes[-1] * tile.depth - -length % tile.depth)
+        count = count if cut.nested or cut.single else f"size_min({count} - k * {tile.depth}, {spacing})"
+        widening = Widening(spacing, count, self.size(self.left.layout.strides[-1])) if tile.widens else None
+        product = vars(self.product(block, cut, tiles(cut.steps)))
+        product["helpers"] += tuple(choice.tile for choice in short)
+        return ByRows(**product, left_copy=0, widening=widening, short_tiles=short)
 
     def expansion(self, weights: WeightFormat, cut: KBlocks) -> Expansion:
         panel = f"edge / {self.tile.columns}"
@@ -221,4 +248,6 @@ class _Planner:
 def plan_product(site: Site) -> Product:
     """The kernel of a product and of what is fused after it."""
     planner = _Planner(site)
+    if planner.tile.fixed:
+        return planner.by_fixed_rows()
     return planner.by_rows() if planner.method.by_rows else planner.by_panels()

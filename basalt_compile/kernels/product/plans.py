@@ -52,6 +52,14 @@ class Expansion(NamedTuple):
     group: Size  # the steps that share them
 
 
+class Widening(NamedTuple):
+    """How a tile's rows of a K-block become a copy in int16."""
+
+    spacing: int  # between the rows of the copy
+    length: str  # the elements of a run. Zeros fill its last step
+    stride: str  # between them
+
+
 @dataclass(frozen=True)
 class Product(Plan):
     """What both orders of the tiles have."""
@@ -82,3 +90,5 @@ class ByRows(Product):
 
     template = "product/by_rows"
     left_copy: int  # if those rows are copied, the distance between their steps in the copy
+    widening: Widening | None = None
+    short_tiles: tuple[Choice, ...] = ()  # fixed ones, for a K-block that has fewer steps than the rest
