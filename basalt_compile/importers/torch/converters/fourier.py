@@ -1,4 +1,4 @@
-"""Complex numbers inside a model, as in rotary embeddings and spectrograms, and Fourier transforms by a table.
+"""Complex numbers inside a model, as in rotary embeddings and spectrograms, and their Fourier transforms.
 
 The node of a complex tensor has a last axis of 2. Only the converters here see that: every other operator is computed
 on the real and the imaginary parts, as `on_parts` says.
@@ -10,19 +10,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph.node import Node
-from basalt_compile.importers.common import known
+from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.torch.registry import Call, Operator, Rule, converter
-from basalt_compile.ops import assembly, leaves, slicing, views
-from basalt_compile.ops.contraction import contract
-
-MAX_LENGTH = 4096  # the table grows with its square
+from basalt_compile.ops import assembly, fourier, leaves, views
+from basalt_compile.ops.transcendental import sqrt
 
 
 @converter("view_as_real", "view_as_complex")
@@ -36,45 +32,31 @@ def _complex(call: Call, real: Node, imaginary: Node) -> Node:
     return assembly.stack([views.broadcast_to(part, call.shape) for part in (real, imaginary)], -1)
 
 
-def _transformed(
-    x: Node, axis: int, length: Any, kept: Any, forward: bool, norm: int, real_result: bool = False
-) -> Node:
-    """A transform of `length` points along an axis, of which `kept` results are wanted. x is [..., 1 or 2]."""
-    length, given, kept = (known.fixed(size, "a transform's length") for size in (length, x.shape[axis], kept))
-    if length > MAX_LENGTH:
-        raise UnsupportedError(f"it is not supported for more than {MAX_LENGTH} points")
-    table = np.exp(np.outer(np.arange(given), np.arange(kept)) % length * ((-2j if forward else 2j) * np.pi / length))
-    table /= (1, np.sqrt(length), length)[norm]
-    if real_result:  # each frequency that has a mirror image stands for both
-        table *= np.where(2 * np.arange(given) % length == 0, 1, 2)[:, None]
-    parts = np.array([[table.real, table.imag], [-table.imag, table.real]])[: x.shape[-1], : 1 if real_result else 2]
-    weights = leaves.constant(parts.transpose(2, 0, 3, 1), x.dtype)
-    return views.moveaxis(contract(views.moveaxis(x, axis, -2), weights, 0, 2), -2, axis)
+def _transformed(x: Node, axis: int, length: Size, norm: int, *, inverse: bool, onesided: bool = False) -> Node:
+    """`norm` is the power of the length's root to divide by."""
+    y, count = fourier.transform(x, axis, length, inverse=inverse, onesided=onesided), leaves.scalar(length, x.dtype)
+    return y / (count if norm == 2 else sqrt(count)) if norm else y
 
 
 @converter("_fft_c2c")
 def _fft(call: Call, x: Node, dims: Sequence[int], norm: int, forward: bool) -> Node:
     for axis in dims:
-        x = _transformed(x, axis, x.shape[axis], x.shape[axis], forward, norm)
+        x = _transformed(x, axis, x.shape[axis], norm, inverse=not forward)
     return x
 
 
 @converter("_fft_r2c")
 def _real_fft(call: Call, x: Node, dims: Sequence[int], norm: int, onesided: bool) -> Node:
-    last = dims[-1]
-    return _fft(
-        call,
-        _transformed(views.expand_dims(x, -1), last, x.shape[last], call.shape[last], True, norm),
-        dims[:-1],
-        norm,
-        True,
-    )
+    *others, last = dims
+    y = _transformed(views.expand_dims(x, -1), last, x.shape[last], norm, inverse=False, onesided=onesided)
+    return _fft(call, y, others, norm, True)
 
 
 @converter("_fft_c2r")
-def _inverse_real_fft(call: Call, x: Node, dims: Sequence[int], norm: int, length: Any) -> Node:
-    half = slicing.slice_range(_fft(call, x, dims[:-1], norm, False), dims[-1], 0, length // 2 + 1)
-    return views.squeeze(_transformed(half, dims[-1], length, length, False, norm, True), -1)
+def _inverse_real_fft(call: Call, x: Node, dims: Sequence[int], norm: int, length: Size) -> Node:
+    *others, last = dims
+    y = _transformed(_fft(call, x, others, norm, False), last, length, norm, inverse=True, onesided=True)
+    return views.squeeze(y, -1)
 
 
 def _parts(z: Any) -> tuple[Any, Any]:
