@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._decomp.decompositions import unfold_backward
 
 from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
@@ -15,7 +16,7 @@ from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.torch.converters.elementwise import operand
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
-from basalt_compile.ops import arithmetic, assembly, bits, effects, indexing, leaves, slicing, views
+from basalt_compile.ops import arithmetic, assembly, bits, effects, indexing, leaves, slicing, views, windows
 from basalt_compile.ops.elementwise import as_node, cast
 
 aten = torch.ops.aten
@@ -105,7 +106,22 @@ def _unfold(call: Call, x: Node, dim: int, size: Size, step: Size) -> Node:
     if not x.rank:
         return views.reshape(x, call.shape)
     axis = dim % x.rank
-    return views.moveaxis(indexing.take(x, _places((call.shape[axis], size), (step, 1), 0), axis), axis + 1, -1)
+    if not (isinstance(size, int) and isinstance(step, int) and size):
+        return views.moveaxis(indexing.take(x, _places((call.shape[axis], size), (step, 1), 0), axis), axis + 1, -1)
+    outer, inner = x.shape[:axis], x.shape[axis + 1 :]
+    line = views.reshape(x, (sizes.product(outer), x.shape[axis], sizes.product(inner)))
+    frames = windows.windows(line, windows.Window((size,), (step,), (1,)))
+    return views.moveaxis(views.reshape(frames, (*outer, *frames.shape[1:3], *inner)), axis + 1, -1)
+
+
+@decomposition("unfold_backward")
+def _overlap_add(frames: torch.Tensor, input_sizes: Sequence[Any], dim: int, size: Any, step: Any) -> Any:
+    """`istft` leaves its window to be broadcast, for which PyTorch's own rule takes each place of a frame in turn."""
+    if not input_sizes or frames.ndim != len(input_sizes) + 1:
+        return NotImplemented
+    axis = dim % len(input_sizes)
+    shape = [*input_sizes[:axis], frames.shape[axis], *input_sizes[axis + 1 :], size]
+    return unfold_backward(frames.expand(shape), input_sizes, dim, size, step)
 
 
 @converter("as_strided")
