@@ -22,12 +22,15 @@ class PreparedModel:
 
     def __init__(self, source: Any) -> None:
         base = import_extra("onnx.backend.base", "onnx")
-        from basalt_compile.importers.onnx import loading, model
+        from basalt_compile.importers.onnx import loading, model, small
 
         self._model = loading.load(source, whole=True)
         self._inputs = {value.name: value for value in model.fed_inputs(self._model.graph)}
         self._shapes = {name: model.declared_shape(value) for name, value in self._inputs.items()}
         self._results = base.namedtupledict("Outputs", [value.name for value in self._model.graph.output])
+        self._holders = {dtype: small.holder(code) for code, dtype in small.TYPES.items()}
+        codes = (value.type.tensor_type.elem_type for value in self._model.graph.output)
+        self._narrowed = [small.TYPES.get(code) for code in codes]
         self._bound: set[str] = set()
         self._fixed: set[str] = set()
         self._variant = functools.lru_cache(MAX_VARIANTS)(self._compile)
@@ -74,10 +77,12 @@ class PreparedModel:
         if missing := [name for name in self._inputs if name not in inputs]:
             raise ParameterError(f"no value was given for {', '.join(map(repr, missing))}")
         feeds = {name: np.asarray(value) for name, value in inputs.items()}
+        feeds |= {name: x.astype(self._holders[x.dtype]) for name, x in feeds.items() if x.dtype in self._holders}
         if (function := self._function(feeds)) is None:
             raise ParameterError(f"the inputs do not have the model's shapes, which are {self._shapes}")
         results = function(*(feeds[str(tensor.name)] for tensor in function.graph.inputs))
-        return self._results(*(results if isinstance(results, tuple) else [results]))
+        pairs = zip(results if isinstance(results, tuple) else [results], self._narrowed, strict=True)
+        return self._results(*(result if dtype is None else result.astype(dtype) for result, dtype in pairs))
 
 
 def supports_device(device: str) -> bool:

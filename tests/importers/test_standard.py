@@ -25,7 +25,7 @@ def test_each_node_case_passes_or_is_listed_as_refused(shard):
 
 
 def test_the_operator_table_is_current():
-    assert len(suite.cases()) - len(REFUSED) - len(suite.RANDOM) >= 1800
+    assert len(suite.cases()) - len(REFUSED) - len(suite.NOT_COMPARED) >= 1950
     assert suite.TABLE.read_text(encoding="utf-8") == suite.table(REFUSED), "run python -m tests.importers.suite"
 
 

@@ -19,7 +19,7 @@ from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common.known import NotKnownError
 from basalt_compile.importers.common.names import check_names
-from basalt_compile.importers.onnx import loading, operators, tensors
+from basalt_compile.importers.onnx import loading, operators, small, tensors
 from basalt_compile.importers.onnx.scope import Scope, describe, initializers, needed
 from basalt_compile.ops import leaves
 
@@ -57,7 +57,7 @@ def declared_dtype(value: onnx.ValueInfoProto) -> DType:
     if not value.type.HasField("tensor_type"):
         raise UnsupportedError(f"the input {value.name!r} is not a tensor, but of {value.type.WhichOneof('value')}")
     try:
-        return tensors.dtype_of(value.type.tensor_type.elem_type)
+        return tensors.holder_of(value.type.tensor_type.elem_type)
     except UnsupportedError as error:
         raise UnsupportedError(f"the input {value.name!r}: {error}") from None
 
@@ -90,6 +90,11 @@ def _placeholder(value: onnx.ValueInfoProto, dims: Mapping[str, int]) -> Node:
         raise UnsupportedError(f"the model does not say how many axes its input {value.name!r} has")
     shape = [dims.get(size, size) if isinstance(size, str) else size for size in declared_shape(value)]
     return leaves.placeholder(value.name, shape, dtype)
+
+
+def _as_declared(node: Node, value: onnx.ValueInfoProto) -> Node | small.Small:
+    code = value.type.tensor_type.elem_type
+    return small.converted(node, code, saturate=False) if code in small.TYPES else node
 
 
 def _parameters(graph: onnx.GraphProto, trainable: bool | Sequence[str]) -> Iterator[tuple[str, Node]]:
@@ -158,20 +163,21 @@ def convert(
     dims = {name: shapes.as_integer(size, f"the dimension {name!r}") for name, size in dims.items()}
 
     values = initializers(graph) | dict(_parameters(graph, trainable) if trainable else ())
-    values |= {name: _bound(declared[name], data) for name, data in constants.items()}
+    values |= {name: _as_declared(_bound(declared[name], data), declared[name]) for name, data in constants.items()}
     inputs, problems = {}, []
     for value in fed_inputs(graph):
         try:
             if value.name not in constants:
                 inputs[value.name] = _placeholder(value, dims)
+                values[value.name] = _as_declared(inputs[value.name], value)
         except UnsupportedError as error:
             problems.append(error)
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     stated = {value.name: declared_shape(value) for value in (*graph.input, *graph.output)}
-    scope = Scope(ChainMap(values | inputs), opsets, functions, declared=stated)
+    scope = Scope(ChainMap(values), opsets, functions, declared=stated)
     _convert_nodes(scope, needed(graph.node, [value.name for value in graph.output]), problems)
 
-    outputs = [scope.read(value.name) for value in graph.output]
+    outputs = [scope.read(value.name, widened=True) for value in graph.output]
     for value, output in zip(graph.output, outputs, strict=True):
         if not isinstance(output, Node):
             raise UnsupportedError(f"the output {value.name!r} is a sequence, a map or an optional, not a tensor")

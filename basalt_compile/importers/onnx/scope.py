@@ -13,15 +13,21 @@ import onnx
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, UnsupportedError
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common import known, patterns
-from basalt_compile.importers.onnx import loading, operators, registry, tensors
+from basalt_compile.importers.onnx import loading, operators, registry, small, tensors
 
 Value: TypeAlias = Any  # a Node; a tuple of them for a sequence; None for an absent input or an empty optional
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
 
 MAX_FUNCTION_DEPTH = 64
 BODIES_OPSET = 18  # the first in which every activation has a function body
-# The inputs that may be stored in an element type that Basalt lacks, since they are only dequantised.
-CODES = {"DequantizeLinear": (0, 2), "GatherBlockQuantized": (0, 3)}
+# The inputs that may be of the small element types, which Basalt lacks.
+CODES = {
+    "Cast": (0,),
+    "CastLike": (0, 1),
+    "DequantizeLinear": (0, 2),
+    "GatherBlockQuantized": (0, 3),
+    "QuantizeLinear": (2,),
+}
 
 
 def describe(node: onnx.NodeProto) -> str:
@@ -75,13 +81,25 @@ class Scope:
     depth: int = 0
     declared: Mapping[str, Sequence[int | str]] = field(default_factory=dict)  # the model's inputs' and outputs' shapes
 
-    def read(self, name: str) -> Value:
-        """The value with this name; None for the empty name."""
+    def small_type(self, name: str) -> int | None:
+        """A value's element type, if that is one of `small.TYPES`."""
+        value = self.values.get(name)
+        if isinstance(value, onnx.TensorProto) and value.data_type in small.TYPES:
+            return int(value.data_type)
+        return value.code if isinstance(value, small.Small) else None
+
+    def read(self, name: str, *, widened: bool = False) -> Value:
+        """The value with this name; None for the empty name. One of a small element type must be `widened`."""
         if not name:
             return None
         owner = next((values for values in self.values.maps if name in values), None)
         if owner is None:
             raise GraphError(f"nothing in the model gives the value {name!r}")
+        if code := self.small_type(name):
+            if not widened:
+                raise UnsupportedError(f"the element type {small.TYPES[code]} can only be cast or dequantised")
+            value = owner[name]
+            return value.values if isinstance(value, small.Small) else tensors.codes(tensors.to_array(value), name)
         if isinstance(owner[name], onnx.TensorProto | onnx.SparseTensorProto):
             owner[name] = tensors.constant(tensors.to_array(owner[name]), name)
         return owner[name]
@@ -138,10 +156,8 @@ class Call:
         defaults = {name: entry.default_value for name, entry in formal.items() if entry.default_value.type}
         self._attributes = defaults | self.given
         self.defaults: Mapping[str, Any] = {}  # of an operator that the standard lacks
-        self.inputs = [
-            tensors.codes(tensors.to_array(scope.values[name]), name) if self.is_widened(index) else scope.read(name)
-            for index, name in enumerate(node.input)
-        ]
+        codes = CODES.get(self.operator, ())
+        self.inputs = [scope.read(name, widened=index in codes) for index, name in enumerate(node.input)]
 
     def __getitem__(self, name: str) -> Any:
         return self.get(name, None)
@@ -152,9 +168,9 @@ class Call:
             return tensors.attribute_value(self._attributes[name])
         return self.defaults.get(name, default)
 
-    def is_widened(self, index: int) -> bool:
-        """Whether an input is stored in 2 or 4 bits, or as small floats, and is given as `tensors.codes` makes it."""
-        return index in CODES.get(self.operator, ()) and tensors.is_small(self.scope.values.get(self.node.input[index]))
+    def small_type(self, index: int) -> int | None:
+        """The element type of an input that is given in a wider one."""
+        return self.scope.small_type(self.node.input[index]) if index < len(self.node.input) else None
 
     def wants(self, output: int) -> bool:
         """Whether the node has this optional output."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import re
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
-from basalt_compile.importers.onnx import loading
+from basalt_compile.importers.onnx import loading, small
 from basalt_compile.ops import arithmetic, leaves
 from basalt_compile.ops.elementwise import CAST, cast
 from basalt_compile.ops.quantization import NIBBLES
@@ -23,7 +22,6 @@ from basalt_compile.ops.quantization import NIBBLES
 NIBBLE_OFFSET = 8  # what makes a signed number of 4 bits unsigned
 
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.SUPPORTED.values()}
-_SMALL = {code for name, code in onnx.TensorProto.DataType.items() if re.fullmatch("U?INT[24]|FLOAT[468]E.*", name)}
 
 
 def dtype_of(code: int) -> DType:
@@ -33,6 +31,11 @@ def dtype_of(code: int) -> DType:
         name = onnx.TensorProto.DataType.Name(code).lower() if known else code
         raise UnsupportedError(f"the element type {name} is not supported")
     return _DTYPES[code]
+
+
+def holder_of(code: int) -> DType:
+    """The same, or for one of the small types the dtype that holds its values."""
+    return small.holder(code) if code in small.TYPES else dtype_of(code)
 
 
 def _dense(tensor: onnx.SparseTensorProto) -> Array:
@@ -76,11 +79,6 @@ def constant(array: Array, name: str | None = None) -> Node:
             f"the element type {'string' if array.dtype.kind in 'OUS' else array.dtype} is not supported"
         )
     return leaves.constant(array, array.dtype, name=name, copy=False)
-
-
-def is_small(value: Any) -> bool:
-    """Whether a value is a stored tensor whose elements have 2 or 4 bits, or are floats of under 16."""
-    return isinstance(value, onnx.TensorProto) and value.data_type in _SMALL
 
 
 def codes(array: Array, name: str) -> Node:

@@ -92,7 +92,7 @@ def _product(
 @extension("GatherBlockQuantized", gather_axis=0, quantize_axis=1, block_size=128, bits=4)
 def _gathered(call: Call, data: Node, indices: Node, scales: Node, zero_points: Node | None = None) -> Node:
     axis = shapes.as_axis(call["quantize_axis"], data.rank, call.operator)
-    if data.dtype == dtypes.UINT8 and not call.is_widened(0):
+    if data.dtype == dtypes.UINT8 and not call.small_type(0):
         data, zero_points = _unpacked(data, call["bits"]), _packed_zeros(zero_points, scales, call["bits"])
     block = known.fixed(data.shape[axis], "the table's shape") if call["block_size"] == 0 else _block_size(call)
     scale, zero = in_blocks(scales, data, axis, block), zero_points and in_blocks(zero_points, data, axis, block)

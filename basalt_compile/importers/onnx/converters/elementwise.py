@@ -9,7 +9,7 @@ from collections.abc import Callable
 from basalt_compile.errors import ParameterError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers.onnx import tensors
+from basalt_compile.importers.onnx import small, tensors
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import activations, arithmetic, bits, leaves, transcendental, views
@@ -121,13 +121,16 @@ def _clip(call: Call, x: Node, low: Node | None = None, high: Node | None = None
 
 
 @converter("Cast")
-def _cast(call: Call, x: Node) -> Node:
+def _cast(call: Call, x: Node) -> Node | small.Small:
+    if call["to"] in small.TYPES:
+        return small.converted(x, call["to"], bool(call["saturate"]), call.opset)
     return cast(x, tensors.dtype_of(call["to"]))
 
 
 @converter("CastLike")
-def _cast_like(call: Call, x: Node, like: Node) -> Node:
-    return cast(x, like.dtype)
+def _cast_like(call: Call, x: Node, like: Node) -> Node | small.Small:
+    code = call.small_type(1)
+    return small.converted(x, code, bool(call["saturate"]), call.opset) if code else cast(x, like.dtype)
 
 
 @converter("BitCast")

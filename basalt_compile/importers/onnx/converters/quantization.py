@@ -8,7 +8,7 @@ from basalt_compile.errors import ShapeError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common import known
-from basalt_compile.importers.onnx import tensors
+from basalt_compile.importers.onnx import small, tensors
 from basalt_compile.importers.onnx.converters.windows import convolve
 from basalt_compile.importers.onnx.extensions import extension
 from basalt_compile.importers.onnx.registry import converter
@@ -79,15 +79,22 @@ def _broadcasting(values: Node, x: Node) -> Node:
 
 @extension("QuantizeLinear", axis=None)
 @converter("QuantizeLinear")
-def _quantize(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
-    zero = zero or leaves.scalar(0, tensors.dtype_of(call["output_dtype"]) if call["output_dtype"] else dtypes.UINT8)
+def _quantize(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node | small.Small:
+    code = call.small_type(2) if zero else call["output_dtype"]
+    zero = zero or leaves.scalar(0, tensors.holder_of(code) if code else dtypes.UINT8)
     precision = tensors.dtype_of(call["precision"]) if call["precision"] else dtypes.floating(scale.dtype)
     scale = _laid_out(call, scale, x)
     if precision != dtypes.FLOAT32:
         x, scale = cast(x, precision) / _spread(cast(scale, precision), x), _ONE
-    codes = quantize(x, scale, _laid_out(call, zero, x))
+    zero = _laid_out(call, zero, x)
+    if code in small.TYPES and not small.is_integer(code):
+        steps = cast(x, dtypes.FLOAT32) / _spread(scale, x) + _spread(zero, x)
+        return small.converted(steps, code, bool(call["saturate"]), call.opset)
+    codes = quantize(x, scale, zero)
+    codes = small.clipped(codes, code) if code in small.TYPES else codes
     # Quantisation-aware training leaves its weights as floats, to be quantised like this.
-    return settled(codes) if x.op is leaves.CONSTANT else codes
+    codes = settled(codes) if x.op is leaves.CONSTANT else codes
+    return small.Small(codes, code) if code in small.TYPES else codes
 
 
 @extension("DequantizeLinear", axis=None)
