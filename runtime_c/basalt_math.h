@@ -126,6 +126,39 @@ INLINE vec vec_erf(vec x)
     return with_sign_of(x, vec_select(vec_below(size, 1), vec_fma(size, p, size), large));
 }
 
+#define LARGEST_ANGLE 32768.0f
+
+HELPER NOINLINE void sines_of_large(float *results, const float *angles, int quarters)
+{
+    EACH_LANE if (fabsf(angles[lane]) > LARGEST_ANGLE) results[lane] = quarters ? cosf(angles[lane]) : sinf(angles[lane]);
+}
+
+/* sin(x + quarters * pi/2), by r = x - n * pi/2 with |r| <= pi/4. pi/2 is in five parts; n times the first four is exact. */
+INLINE vec shifted_sine(vec x, int quarters)
+{
+    const vec counted = horner(x, vec_splat(0.63661977f), ROUNDER), n = vec_plus(counted, -ROUNDER);
+    vec r = vec_fma(n, vec_splat(-0x1.fbp-12f), vec_fma(n, vec_splat(-0x1.92p0f), x));
+    r = vec_fma(n, vec_splat(-0x1.0bp-34f), vec_fma(n, vec_splat(-0x1.51p-22f), r));
+    r = vec_fma(n, vec_splat(-0x1.184698p-44f), r);
+    const vec square = vec_multiply(r, r);
+    const vec p = horner(horner(vec_splat(-0.00019510621f), square, 0.008332127f), square, -0.16666654f);
+    const vec q = horner(horner(vec_splat(2.442783e-05f), square, -0.001388727f), square, 0.041666646f);
+    const vec sine = with_sign_of(r, vec_abs(vec_fma(vec_multiply(r, square), p, r)));
+    const vec cosine = horner(horner(q, square, -0.5f), square, 1);
+    const ivec quadrant = ivec_add(bits_of(counted), ivec_splat(quarters));
+    const ivec odd = ivec_less(ivec_shift_left(quadrant, 31), ivec_splat(0));
+    const ivec sign = ivec_and(ivec_shift_left(quadrant, 30), ivec_splat(INT32_MIN));
+    const vec result = vec_from_bits(ivec_xor(bits_of(vec_select(odd, cosine, sine)), sign));
+    if (!any_lane(vec_less(vec_splat(LARGEST_ANGLE), vec_abs(x)))) return result;
+    float results[LANES], angles[LANES];
+    vec_store(results, result), vec_store(angles, x);
+    sines_of_large(results, angles, quarters);
+    return vec_load(results);
+}
+
+INLINE vec vec_sin(vec x) { return shifted_sine(x, 0); }
+INLINE vec vec_cos(vec x) { return shifted_sine(x, 1); }
+
 /* The coefficients of 2^r, for |r| <= 1/2, highest first. */
 static const float POWER_OF_TWO[7] = {1.5326471e-4f, 1.3390806e-3f, 9.618506e-3f, 0.0555036f, 0.24022648f, 0.6931472f, 1};
 

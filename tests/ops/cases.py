@@ -38,12 +38,12 @@ ARITHMETIC = "a + b; a - b; a * b; a / b; -a; abs(a); bc.sign(a); bc.maximum(a, 
 COMPARISONS = "a < b; a <= b; a == b; a != b; bc.where(a < b, a, b); bc.clip(a, 0, 1)"
 DIVISIONS = "a // b; a % b; lift(ops.arithmetic.fmod)(a, b)"
 BITS = "a & b; a | b; a ^ b; ~a"
-VECTOR_MATHS = calls("bc.{}(a)", "exp tanh erf sigmoid gelu silu softplus floor ceil round") + (
+VECTOR_MATHS = calls("bc.{}(a)", "exp sin cos tanh erf sigmoid gelu silu softplus floor ceil round") + (
     "; bc.sqrt(abs(a)); bc.log(abs(a)); bc.log1p(abs(a)); lift(ops.arithmetic.trunc)(a * 3)"
     "; lift(ops.activations.normal_cdf)(a); lift(ops.activations.gelu_slope)(a)"
     "; bc.leaky_relu(a); bc.gelu(a, 'tanh')"
 )
-LIBM = calls("bc.{}(a)", "expm1 sin cos sinh cosh arctan arcsinh") + (
+LIBM = calls("bc.{}(a)", "expm1 sinh cosh arctan arcsinh") + (
     "; bc.log2(abs(a)); bc.log10(abs(a)); bc.arccosh(a * a + 2); bc.arctan2(a, b); abs(a) ** b; a ** 2; a ** -1; "
     + calls("bc.{}(a / 8)", "tan arcsin arccos arctanh")
 )

@@ -19,6 +19,8 @@ RELATIVE = {
     "log": (bc.log, np.log, 1.5),
     "log1p": (bc.log1p, np.log1p, 2),
     "tanh": (bc.tanh, np.tanh, 1.5),
+    "sin": (bc.sin, np.sin, 3),
+    "cos": (bc.cos, np.cos, 3),
     "sigmoid": (bc.sigmoid, special.expit, 3),
     "erf": (bc.erf, special.erf, 1.5),
     "softplus": (bc.softplus, lambda x: np.logaddexp(0, x), 3),
