@@ -291,15 +291,6 @@ DEFINE_FOLD(lanes_sum, vec_add)
 DEFINE_FOLD(lanes_max, vec_maximum)
 DEFINE_FOLD(lanes_min, vec_minimum)
 
-INLINE int any_lane(ivec mask)
-{
-#if SIMD_AVX2
-    return __builtin_ia32_movmskps256((vec)mask) != 0;
-#else
-    return lanes_sum(vec_from_int(mask)) != 0;
-#endif
-}
-
 /* A long sum moves its partial sums into doubles every so often, so that its error does not grow with its length. */
 typedef struct { double lanes[LANES]; } wide_vec;
 
@@ -323,5 +314,14 @@ HELPER NOINLINE void transpose_block(float *to, isize to_stride, const float *fr
     ALL_LANES(STORE_ROW);
 }
 #endif
+
+INLINE int any_lane(ivec mask)
+{
+#if SIMD_AVX2
+    return __builtin_ia32_movmskps256((vec)mask) != 0;
+#else
+    return lanes_sum(vec_from_int(mask)) != 0;
+#endif
+}
 
 #endif
