@@ -9,7 +9,8 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ import numpy as np
 from basalt_compile import autodiff, passes, progress
 from basalt_compile.errors import BasaltError, ErrorCode, GraphError, OutOfMemoryError, ShapeError
 from basalt_compile.folders import cache_folder
-from basalt_compile.graph import sizes, validation, walk
+from basalt_compile.graph import shapes, sizes, validation, walk
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
 from basalt_compile.native import cache, paging
@@ -26,6 +27,7 @@ from basalt_compile.native.context import Context, common_context, current, reso
 from basalt_compile.native.cpus import usable_cpus
 from basalt_compile.native.library import PREPARE, RUN, Library, ffi, loading_runtime, runtime
 from basalt_compile.native.manifests import Key, Manifest, Slot, Workspace
+from basalt_compile.native.rooms import FIRST_GUESS, HEADROOM, Room
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.native.variable import Variable
 from basalt_compile.ops import leaves
@@ -132,6 +134,7 @@ def _built(program: Program) -> Manifest:
     return Manifest(
         entry=cache.build(program.source, lambda: program.module.units(usable_cpus())).name,
         dimensions=program.run.dimensions,
+        found=[(finding.name, finding.most) for finding in computation.found],
         requirements=computation.requirements,
         checks=[(check.code, check.message) for check in computation.checks],
         outputs=[(node.shape, node.dtype) for node in computation.outputs],
@@ -144,12 +147,13 @@ def _built(program: Program) -> Manifest:
 
 @dataclass(frozen=True)
 class Extent:
-    """What the shapes of a call's inputs decide."""
+    """What the shapes of a call's inputs decide. If sizes depend on data too, the outputs are vectors with `room`."""
 
     dims: Mapping[str, int]
     outputs: Sequence[tuple[tuple[int, ...], DType]]
     workspace_bytes: int
     handle: Any
+    room: Room | None = None
 
     def new_outputs(self) -> list[Array]:
         """Arrays for a call to fill."""
@@ -157,6 +161,9 @@ class Extent:
             return [np.empty(shape, dtype) for shape, dtype in self.outputs]
         except MemoryError as error:
             raise OutOfMemoryError(f"the machine has no memory for the outputs ({error}): use smaller inputs") from None
+
+
+Invoker = Callable[[Extent], Callable[[Any, Sequence[Any]], int]]  # gives a stand-in for `basalt_call`
 
 
 class Executable:
@@ -183,6 +190,7 @@ class Executable:
         self._library = Library(self.entry)
         self._binding = self._bind(self.manifest.slots, self.manifest.prepare_bytes)
         self.invoke = runtime().basalt_call
+        self._expected = {name: FIRST_GUESS for name, _ in self.manifest.found}
 
     @property
     def program(self) -> Program:
@@ -230,23 +238,73 @@ class Executable:
 
     def extent(self, dims: Mapping[str, int]) -> Extent:
         """Check named dimensions against what the graph requires, and size the outputs and the workspace."""
-        given = ", ".join(f"{name} = {size}" for name, size in dims.items())
-        for requirement in self.manifest.requirements:
-            excess = sizes.evaluate(requirement.left - requirement.right, dims)
-            if excess < 0 or (excess and requirement.relation == "=="):
-                needed = f"{requirement.left} {requirement.relation} {requirement.right}"
-                raise ShapeError(f"{requirement.reason}: that needs {needed}, but {given}")
+        shapes.check_met(self.manifest.requirements, dims)
+        if self.manifest.found:
+            try:
+                return self._roomy(dims, Room.of(self.manifest, dims, self._expected))
+            except OutOfMemoryError:
+                return self._roomy(dims, self._least_room(dims))
         validation.check_bytes(self.manifest.varying, dims)
         outputs = [(walk.resized(shape, dims), dtype) for shape, dtype in self.manifest.outputs]
-        workspace = self.manifest.workspace.bytes(dims)
+        return self._extent(dims, outputs, self.manifest.workspace.bytes(dims))
+
+    def _extent(self, dims: Mapping[str, int], outputs: Any, workspace: int, room: Room | None = None) -> Extent:
         if workspace > MAX_TENSOR_BYTES:
+            given = ", ".join(f"{name} = {size}" for name, size in {**dims, **(room.maxima if room else {})}.items())
             raise OutOfMemoryError(
                 f"with {given}, the function needs {workspace} bytes of workspace: use smaller inputs"
             )
         handle = ffi.new(
             "struct extent *", [self._binding, workspace, [dims[name] for name in self.manifest.dimensions]]
         )
-        return Extent(dims, outputs, workspace, handle)
+        return Extent(dims, outputs, workspace, handle, room)
+
+    def _roomy(self, dims: Mapping[str, int], room: Room) -> Extent:
+        outputs = [((count,), dtype) for count, (_, dtype) in zip(room.outputs, self.manifest.outputs, strict=True)]
+        return self._extent(dims, outputs, room.workspace, room)
+
+    def _least_room(self, dims: Mapping[str, int]) -> Room:
+        return Room.exactly(self.manifest, {**dict.fromkeys(self._expected, 0), **dims})
+
+    def find(
+        self, extent: Extent, inputs: Sequence[Array], invoker: Invoker | None = None
+    ) -> tuple[list[Array], Extent]:
+        """The outputs of a computation whose sizes depend on data, and an extent that had room for them."""
+        try:
+            return self._find(extent, inputs, invoker, HEADROOM)
+        except OutOfMemoryError:  # perhaps only for what was to spare
+            self._expected = dict.fromkeys(self._expected, 0)
+            return self._find(self._roomy(extent.dims, self._least_room(extent.dims)), inputs, invoker, 1)
+
+    def _find(
+        self, extent: Extent, inputs: Sequence[Array], invoker: Invoker | None, headroom: float
+    ) -> tuple[list[Array], Extent]:
+        manifest, given = self.manifest, extent.dims
+        while room := extent.room:
+            outputs = extent.new_outputs()
+            limits = ffi.new("int64_t[]", [*room.maxima.values(), room.workspace, *(array.nbytes for array in outputs)])
+            invoke = invoker(extent) if invoker else self.invoke
+            status = invoke(extent.handle, [*map(ffi.from_buffer, (*inputs, *outputs)), limits])
+            if status and status <= len(manifest.checks):
+                raise self.error(status, extent)
+            count = status - len(manifest.checks) if status else len(room.maxima)
+            found = dict(zip(room.maxima, limits[0:count], strict=False))
+            if not status:
+                break
+            name, size = list(found.items())[-1]
+            if size < 0:
+                raise ShapeError(f"the size {name!r}, which depends on data, is negative: {size}")
+            shapes.check_met(manifest.requirements, {**given, **found})
+            needed = self._least_room({**given, **found})
+            if headroom > 1:
+                self._expected = self._expected | {name: max(self._expected[name], math.ceil(size * headroom))}
+                needed |= Room.of(manifest, given, self._expected)
+            assert room | needed != room, f"the call stopped at {name}, though it had room"
+            extent = self._roomy(given, room | needed)
+        value_of = sizes.evaluator({**given, **found})
+        for array, (shape, _) in zip(outputs, manifest.outputs, strict=True):
+            array.resize(tuple(map(value_of, shape)), refcheck=False)
+        return outputs, extent
 
     def error(self, status: int, extent: Extent) -> BasaltError:
         """The error for the status of a call."""
@@ -256,6 +314,8 @@ class Executable:
 
     def call(self, extent: Extent, inputs: Sequence[Array]) -> list[Array]:
         """The outputs for inputs that are contiguous, aligned, and of exactly the right shapes and dtypes."""
+        if extent.room:
+            return self.find(extent, inputs)[0]
         outputs = extent.new_outputs()
         if status := self.invoke(extent.handle, [ffi.from_buffer(array) for array in (*inputs, *outputs)]):
             raise self.error(status, extent)

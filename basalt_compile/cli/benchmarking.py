@@ -39,12 +39,13 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Also show each kernel's time.")] = False,
     threads: models.Threads = None,
     dim: models.Dims = None,
+    constant: models.Constants = None,
     method: models.Method = None,
 ) -> None:
     """Time calls of a model from Python, on given or made-up inputs."""
     if not 0 <= seconds < math.inf:
         raise typer.BadParameter(f"--seconds must be finite and not negative, not {seconds}")
-    function = models.load(model, dim, method, threads)
+    function = models.load(model, dim, method, threads, constant=constant)
     if inputs:
         given = arrays.from_files(function, inputs)
     else:
@@ -61,6 +62,6 @@ def bench(
     )
     if profile:
         # Timing each kernel slows a call, so the figures above come from a function that does not.
-        profiled = models.load(model, dim, method, threads, profile=True)
+        profiled = models.load(model, dim, method, threads, constant=constant, profile=True)
         _times(profiled, given, seconds)
         print(f"\n{profiled.profile()}")

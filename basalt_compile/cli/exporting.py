@@ -21,6 +21,7 @@ def export(
     target: models.Target = "portable",
     threads: models.ExportThreads = 1,
     dim: models.Dims = None,
+    constant: models.Constants = None,
     max_dim: models.MaxDims = None,
     method: models.Method = None,
     ram: budget.Ram = None,
@@ -29,13 +30,12 @@ def export(
     arduino: Annotated[bool, typer.Option("--arduino", help="Write a library for Arduino and PlatformIO.")] = False,
 ) -> None:
     """Write a model as standalone C, with a self-test on given or made-up inputs, and say what memory it needs."""
-    function = models.load(model, dim, method)
+    function = models.load(model, dim, method, constant=constant)
     maxima = models.maxima(function, max_dim)
-    if missing := [dimension for dimension in models.dimensions(function) if dimension not in maxima]:
-        raise ParameterError(
-            f"the dimension {missing[0]!r} needs a size: fix it with --dim {missing[0]}=SIZE, or keep it as an "
-            f"argument with --max-dim {missing[0]}=SIZE"
-        )
+    if missing := [name for name in (*models.dimensions(function), *models.unbounded(function)) if name not in maxima]:
+        options = " ".join(f"--max-dim {name}=SIZE" for name in missing)
+        fixing = " or fix an input's with --dim NAME=SIZE" if missing[0] in models.dimensions(function) else ""
+        raise ParameterError(f"each dimension needs a size: give the largest with {options}{fixing}")
     name = spelling.word(model.stem, "model") if name is None else name
     source = function._as_source("run", arrays.from_files(function, inputs) if inputs else None)
     planned = bundle.plan([source], name, target, threads, maxima, arduino=arduino)

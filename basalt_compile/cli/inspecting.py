@@ -47,20 +47,24 @@ def inspect(
         Path | None, typer.Option(help="Also write a report, with times if this CPU runs the target.")
     ] = None,
     dim: models.Dims = None,
+    constant: models.Constants = None,
     max_dim: models.MaxDims = None,
     method: models.Method = None,
 ) -> None:
     """Show a model's inputs, outputs, kernels and FLOPs, and the RAM and flash that its export needs."""
-    function = models.load(model, dim, method)
+    function = models.load(model, dim, method, constant=constant)
     given = arrays.from_files(function, inputs) if inputs else None
     seen = {} if given is None else {name: max(n, 1) for name, n in arrays.dimensions_of(function, given).items()}
     dims = models.sizes_or_ones(function, seen | models.maxima(function, max_dim))
-    planned = bundle.plan(sources({"run": function}), "model", target, 1, dims)
+    maxima = dict.fromkeys(models.unbounded(function), 1) | models.maxima(function, max_dim) | dims
+    planned = bundle.plan(sources({"run": function}), "model", target, 1, maxima)
+    dims = dict(planned.maxima)
     (entry,) = planned.entries
 
     named = [("input", each.name, each.node) for each in entry.inputs]
     named += [
-        ("output", *pair) for pair in zip(models.output_names(function), function._computation.outputs, strict=True)
+        ("output", *pair)
+        for pair in zip(models.output_names(function), function._specification.explicit.outputs, strict=True)
     ]
     print(table([(role, name, value_text(node)) for role, name, node in named]))
     print(f"\nFor the {planned.module.target.name} target{', with ' * bool(dims)}{models.spelled(dims)}:\n")

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from basalt_compile import importers, saving
-from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.exporting import limits
+from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.specification import Specification
 from basalt_compile.graph import validation
-from basalt_compile.graph.shapes import Requirement
+from basalt_compile.graph.shapes import Requirement, unmet
+from basalt_compile.importers.common.known import NotKnownError
 from basalt_compile.native.context import check_threads
+from basalt_compile.passes.computation import Finding
 from basalt_compile.targets import ALL_TARGETS
 
 Model = Annotated[
@@ -27,6 +29,10 @@ Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", he
 MaxDims = Annotated[
     list[str] | None,
     typer.Option("--max-dim", metavar="NAME=SIZE", help="The largest size of a dimension that stays an argument."),
+]
+Constants = Annotated[
+    list[str] | None,
+    typer.Option("--constant", metavar="NAME=VALUE", help="Bind an input of an .onnx file to a number or a JSON list."),
 ]
 Method = Annotated[str | None, typer.Option(help="What to take of a saved estimator; by default, predict.")]
 Target = Annotated[str, typer.Option(help=f"native, {', '.join(ALL_TARGETS)}.")]
@@ -53,13 +59,48 @@ def sizes_of(texts: Sequence[str] | None, option: str) -> dict[str, int]:
     return found
 
 
+def values_of(texts: Sequence[str] | None) -> dict[str, Any]:
+    """The values in the options --constant NAME=VALUE."""
+    found: dict[str, Any] = {}
+    for text in texts or ():
+        name, _, written = text.rpartition("=")
+        try:
+            value = json.loads(written if name else "")
+        except ValueError:
+            raise typer.BadParameter(
+                f"--constant takes NAME=VALUE, as in rate=16000 or axes=[0,2], not {text!r}"
+            ) from None
+        if found.setdefault(name, value) != value:
+            raise typer.BadParameter(f"--constant gives {name!r} two values")
+    return found
+
+
+def _imported(read: Callable[..., Graph], path: Path, **options: Any) -> Graph:
+    """An importer's graph. Its advice is put in the command's words."""
+    try:
+        return read(path, **options)
+    except NotKnownError as error:
+        wanted = [
+            *(f"--dim {name}=SIZE" for name in error.dims),
+            *(f"--constant {name}=VALUE" for name in error.inputs),
+        ]
+        causes = str(error).replace(" with dims=", ".").replace(" with constants=", ".")
+        raise UnsupportedError(f"{causes} Give {' '.join(wanted)}" if wanted else causes) from error
+
+
 def _check_known(given: Mapping[str, int], dimensions: Sequence[str], option: str) -> None:
     if unknown := [name for name in given if name not in dimensions]:
         raise ParameterError(f"{option} names {unknown[0]!r}, but the model's open dimensions are {list(dimensions)}")
 
 
 def load(
-    path: Path, dim: Sequence[str] | None, method: str | None, threads: int | None = None, *, profile: bool = False
+    path: Path,
+    dim: Sequence[str] | None,
+    method: str | None,
+    threads: int | None = None,
+    *,
+    constant: Sequence[str] | None = None,
+    profile: bool = False,
 ) -> Function:
     """A model, as a function that is built if the command calls it."""
     dims = sizes_of(dim, "--dim")
@@ -67,7 +108,10 @@ def load(
         raise ParameterError(f"{path} is not a file: give a model that Basalt saved, or an .onnx, .tflite or .pt2 file")
     read = importers.from_torch if path.suffix.lower() == ".pt2" else saving.load
     sized = SIZED_ON_IMPORT.get(path.suffix.lower())
-    model = sized(path, dims=dims) if sized else read(path)
+    if constant and not is_onnx(path):
+        raise ParameterError(f"--constant is for an .onnx file, but {path} is not one")
+    bound = {"constants": values_of(constant)} if constant else {}
+    model = _imported(sized, path, dims=dims, **bound) if sized else read(path)
     if not isinstance(model, Graph | Function):
         model = model.to_graph(method=method or "predict")
     elif method:
@@ -86,6 +130,16 @@ def dimensions(function: Function) -> tuple[str, ...]:
     return validation.input_dimensions(function._computation.inputs)
 
 
+def findings(function: Function) -> Sequence[Finding]:
+    """The sizes that depend on data."""
+    return function._specification.explicit.found
+
+
+def unbounded(function: Function) -> list[str]:
+    """Those of them for which an export needs a maximum."""
+    return [finding.name for finding in findings(function) if finding.most is None]
+
+
 def requirements(function: Function) -> Sequence[Requirement]:
     """What must hold of those dimensions."""
     return function._specification.explicit.requirements
@@ -94,16 +148,15 @@ def requirements(function: Function) -> Sequence[Requirement]:
 def maxima(function: Function, max_dim: Sequence[str] | None) -> dict[str, int]:
     """The sizes that --max-dim gives."""
     given = sizes_of(max_dim, "--max-dim")
-    _check_known(given, dimensions(function), "--max-dim")
+    _check_known(given, [*dimensions(function), *(finding.name for finding in findings(function))], "--max-dim")
     return given
 
 
 def sizes_or_ones(function: Function, given: Mapping[str, int]) -> dict[str, int]:
     """A size for each open dimension: the one given, or else 1."""
     dims = {name: given.get(name, 1) for name in dimensions(function)}
-    if failed := limits.unmet(requirements(function), dims):
-        needed = f"{failed.left} {failed.relation} {failed.right}"
-        raise ShapeError(f"{failed.reason}: that needs {needed}, but {spelled(dims)}. Give sizes with --dim NAME=SIZE")
+    if failed := unmet(requirements(function), dims):
+        raise ShapeError(f"{failed.failure(dims)}. Give sizes with --dim NAME=SIZE")
     return dims
 
 

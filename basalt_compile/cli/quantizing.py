@@ -37,6 +37,7 @@ def quantize(
     ] = None,
     batch_size: Annotated[int | None, typer.Option(help="How many rows of the inputs to take at a time.")] = None,
     dim: models.Dims = None,
+    constant: models.Constants = None,
     method: models.Method = None,
 ) -> None:
     """Make a model's weights narrow and, given typical inputs, its activations int8."""
@@ -44,7 +45,7 @@ def quantize(
         raise typer.BadParameter(f"--weights takes one of {', '.join(FORMATS)}, not {weights!r}")
     if output.suffix.lower() in OTHER_FORMATS:
         raise typer.BadParameter(f"OUTPUT is written in Basalt's own format, so it cannot be {output.name!r}")
-    function = models.load(model, dim, method)
+    function = models.load(model, dim, method, constant=constant)
     if output.exists() and output.samefile(model):
         raise ParameterError(f"{output} is the model itself, whose precision would be lost: write another file")
     if function.training or function.optimizer is not None:

@@ -21,12 +21,13 @@ def run(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npy or .npz file for the results.")] = None,
     threads: models.Threads = None,
     dim: models.Dims = None,
+    constant: models.Constants = None,
     method: models.Method = None,
 ) -> None:
     """Run a model on arrays, and print or save its results."""
     if output and output.suffix.lower() not in (".npy", ".npz"):
         raise typer.BadParameter(f"--output must end in .npy or .npz, not {output.name!r}")
-    function = models.load(model, dim, method, threads)
+    function = models.load(model, dim, method, threads, constant=constant)
     names = models.output_names(function)
     if output and output.suffix.lower() == ".npy" and len(names) != 1:
         raise ParameterError(f"an .npy file holds one array, but the model has {len(names)} outputs: write an .npz")

@@ -7,7 +7,7 @@ import math
 import runpy
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,10 +16,10 @@ import typer
 
 from basalt_compile.cli import arrays, litert, models, rounding
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, UnsupportedError, import_extra
-from basalt_compile.exporting import limits, trials
+from basalt_compile.exporting import trials
 from basalt_compile.exporting.answers import MOST_ROUNDING, SMALLEST_SCALE
 from basalt_compile.frontend.function import Function
-from basalt_compile.graph import dtypes
+from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.native.toolchain import run_compiler, toolchain
@@ -65,16 +65,17 @@ def _by_reference(
     computation = function._specification.explicit
     values: dict[Node, Array] = dict(zip(computation.inputs, inputs, strict=True))
     count, steps = len(computation.outputs), []
+    found = [(finding.name, finding.count) for finding in computation.found]
     for _ in range(calls):
         results = reference.evaluate(
-            [*computation.outputs, *(value for _, value in computation.updates)], values, apply
+            [*computation.outputs, *(value for _, value in computation.updates)], values, apply, found
         )
         values |= zip((node for node, _ in computation.updates), results[count:], strict=True)
         steps.append(results[:count])
     return steps
 
 
-def _by_onnx_runtime(path: Path, function: Function, inputs: Sequence[Array]) -> list[Array]:
+def _by_onnx_runtime(path: Path, function: Function, inputs: Sequence[Array], bound: Mapping[str, Any]) -> list[Array]:
     runtime = import_extra("onnxruntime", "verify")
     runtime.disable_telemetry_events()
     runtime.set_default_logger_severity(4)  # its errors are reported below, once
@@ -82,7 +83,11 @@ def _by_onnx_runtime(path: Path, function: Function, inputs: Sequence[Array]) ->
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     named = {node.name: array for node, array in zip(function._computation.inputs, inputs, strict=True)}
     try:
-        results = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"]).run(None, named)
+        session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        for each in (each for each in session.get_inputs() if each.name in bound):
+            element = each.type.removeprefix("tensor(").removesuffix(")")
+            named[each.name] = np.array(bound[each.name], "float32" if element == "float" else element)
+        results = session.run(None, named)
     except Exception as error:  # its exceptions have no closer base
         raise UnsupportedError(f"ONNX Runtime cannot run {path}, so nothing was compared: {error}") from error
     if len(results) != len(function.graph.outputs) or not all(
@@ -164,6 +169,7 @@ def verify(
         typer.Option(help="The difference allowed, as a share of the largest value; by default, 1e-3 and rounding."),
     ] = None,
     dim: models.Dims = None,
+    constant: models.Constants = None,
     max_dim: models.MaxDims = None,
     method: models.Method = None,
 ) -> None:
@@ -174,15 +180,17 @@ def verify(
         raise ParameterError(
             f"this CPU cannot run the {target} target: export it, and run its self-test on one that can"
         )
-    function = models.load(model, dim, method)
+    function = models.load(model, dim, method, constant=constant)
     maxima, given = models.maxima(function, max_dim), arrays.from_files(function, inputs) if inputs else None
     if given is None:
         bounds = {name: maxima.get(name, LARGEST_TRIED) for name in models.dimensions(function)}
         dims = trials.small_dimensions(function._specification.explicit, bounds)
-        dims = dims if limits.unmet(models.requirements(function), dims | maxima) else dims | maxima
+        at_maxima = {name: maxima.get(name, size) for name, size in dims.items()}
+        dims = dims if shapes.unmet(models.requirements(function), at_maxima) else at_maxima
     else:
         dims = arrays.dimensions_of(function, given)
     maxima = {name: max(size, 1) for name, size in dims.items()} | maxima
+    maxima = dict.fromkeys(models.unbounded(function), LARGEST_TRIED) | maxima
 
     with tempfile.TemporaryDirectory(prefix="basalt") as folder:
         function.export(folder, name="model", target=target, threads=threads, max_dims=maxima, inputs=given)
@@ -199,7 +207,7 @@ def verify(
     if model.suffix.lower() == ".tflite":
         peer, (known, allowed) = "LiteRT", litert.reference(model, given, calls)
     elif models.is_onnx(model) and calls == 1:  # its state would be a random key, and ONNX Runtime draws other numbers
-        peer, known = "ONNX Runtime", [_by_onnx_runtime(model, function, given)]
+        peer, known = "ONNX Runtime", [_by_onnx_runtime(model, function, given, models.values_of(constant))]
     else:
         peer, known = "the NumPy reference", _by_reference(function, given, calls)
     _compare(function, given, found, known, peer, tolerance, allowed)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from basalt_compile.codegen import describe
+from basalt_compile.codegen import describe, frames
 from basalt_compile.codegen.rendering import indented, render, spelled
 from basalt_compile.codegen.slices import Sliced, slice_step, window_offset
 from basalt_compile.graph import sizes, validation
@@ -16,13 +16,14 @@ from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels import plan_kernel, spelling
 from basalt_compile.kernels.plan import Helper, Plan
 from basalt_compile.kernels.site import Pointer, Site
-from basalt_compile.passes.access import is_literal
+from basalt_compile.passes.access import Access, is_literal
 from basalt_compile.schedule import Schedule
 from basalt_compile.schedule.chains import Chain
 from basalt_compile.schedule.groups import Group
 from basalt_compile.schedule.homes import External, Home, Slotted, Within
 from basalt_compile.schedule.loops import Transfer
 from basalt_compile.schedule.memory import Temporary
+from basalt_compile.schedule.stages import stage_of
 from basalt_compile.sources import amalgamate
 from basalt_compile.targets import Target
 
@@ -71,7 +72,12 @@ class Step:
 
 @dataclass(frozen=True)
 class Routine:
-    """`int NAME(executor, arrays, stored, dims, workspace)`; see `routine` in runtime_c/basalt_runtime.h."""
+    """`int NAME(executor, arrays, stored, dims, workspace)`; see `routine` in runtime_c/basalt_runtime.h.
+
+    If it finds sizes, `arrays` ends in one more, of int64: the largest value of each size, which is replaced by the
+    size; the workspace's bytes; and each output's bytes. Where a size does not fit, the status says which, counting on
+    from the checks.
+    """
 
     name: str
     schedule: Schedule
@@ -122,6 +128,7 @@ class Module:
     def __init__(self, target: Target, *, exported: bool = True) -> None:
         self.target, self.exported = target, exported
         self.size = spelling.Sizes()
+        self._framed = self.size  # spells sizes in the frame of the routine that is being written
         self.stored: dict[Node, int] = {}
         self.helpers: dict[Helper, str] = {}
         self.kernels: dict[Hashable, Kernel] = {}  # by their plans and the types of their parameters
@@ -130,7 +137,7 @@ class Module:
     def _address(self, home: Home, offsets: Mapping[Temporary, str], chain: Chain | None = None) -> str:
         if isinstance(home, Slotted):
             assert chain is not None
-            return f"moved({self._address(home.base, offsets)}, {window_offset(chain, home, self.size)})"
+            return f"moved({self._address(home.base, offsets)}, {window_offset(chain, home, self._framed)})"
         if isinstance(home, Temporary):
             return f"(frame->workspace + {offsets[home]})"
         if isinstance(home, External):
@@ -139,7 +146,7 @@ class Module:
         base, turn = self._address(home.base, offsets), f"frame->turns[{home.depth}]"
         if home == Within(home.base):
             return base
-        offset = self.size.index([(f"{turn} % 2" if home.alternates else turn, home.stride)], home.start)
+        offset = self._framed.index([(f"{turn} % 2" if home.alternates else turn, home.stride)], home.start)
         return f"((char *){base} + ({offset}))"
 
     def _argument(self, home: Home, pointer: Pointer, offsets: Mapping[Temporary, str], chain: Chain | None) -> str:
@@ -171,23 +178,23 @@ class Module:
     def _step(self, site: Site, phase: int, runs: Size, offsets: Mapping[Temporary, str]) -> Step:
         group, chain, plan, layer = site.group, site.chain, plan_kernel(site), describe.layer(site.group)
         title = f"{layer}: {describe.formula(group)}" if layer else describe.formula(group)
-        dimensions = sorted(site.size.used)
+        atoms = sorted(site.size.used, key=site.size.used.__getitem__)
 
         def buffer_of(node: Node) -> str:
             home = site.schedule.home_of(node)
             return self._address(home.base if isinstance(home, Slotted) else home, offsets)
 
-        sliced = slice_step(chain, chain.link(group), plan.tasks, self.size, buffer_of) if chain else None
+        sliced = slice_step(chain, chain.link(group), plan.tasks, self._framed, buffer_of) if chain else None
         buffers = (self._argument(home, pointer, offsets, chain) for home, pointer in site.pointers.items())
-        arguments = [sliced.task if sliced else "task", *buffers, *dimensions]
+        arguments = [sliced.task if sliced else "task", *buffers, *map(self._framed.variable, atoms)]
         tasks = chain.slices * sliced.tasks if chain and sliced else plan.tasks
         tasks, work, flops = (runs * figure for figure in (tasks, plan.work, plan.flops))
-        kernel = self._kernel(site, plan, title, dimensions)
+        kernel = self._kernel(site, plan, title, [site.size.used[atom] for atom in atoms])
         return Step(kernel, group, layer, title, phase, arguments, tasks, work, flops, runs, sliced)
 
     def _transfers(self, transfers: Sequence[Transfer], draft: _Draft) -> list[tuple[str, str, str]]:
         return [
-            (self._address(each.to, draft.offsets), self._address(each.source, draft.offsets), self.size(each.bytes))
+            (self._address(each.to, draft.offsets), self._address(each.source, draft.offsets), self._framed(each.bytes))
             for each in transfers
             if each.bytes != 0
         ]
@@ -202,7 +209,7 @@ class Module:
                 before, after = (
                     self._transfers(each, draft) for each in (repeated.wiring.before, repeated.wiring.after)
                 )
-                yield _Repeat(body, depth, self.size(repeated.length), first, len(draft.steps), before, after)
+                yield _Repeat(body, depth, self._framed(repeated.length), first, len(draft.steps), before, after)
                 continue
             phase = draft.steps[-1].phase + 1 if draft.steps else 0
             chain, effort = schedule.chains.get(groups[0]), sum(group.effort for group in groups) or 1
@@ -213,49 +220,58 @@ class Module:
             draft.steps += steps
             draft.widest = max(draft.widest, len(groups))
             yield _Phase(
-                tasks=[self.size((step.sliced or step.kernel.plan).tasks) for step in steps],
+                tasks=[self._framed((step.sliced or step.kernel.plan).tasks) for step in steps],
                 links=len(chain.links) if chain else 0,
-                slices=self.size(chain.slices if chain else 0),
+                slices=self._framed(chain.slices if chain else 0),
                 borders=sum(1 << index for index in chain.borders() if index < 32) if chain else 0,
-                shared=_worth_sharing(sum(step.kernel.plan.work for step in steps), SHARED_PHASE_WORK, self.size),
+                shared=_worth_sharing(sum(step.kernel.plan.work for step in steps), SHARED_PHASE_WORK, self._framed),
             )
 
     def add(self, name: str, schedule: Schedule, *, flush: bool = False) -> Routine:
         """Add the routine that runs a schedule. With `flush`, it takes subnormals as zero."""
-        size, computation, below = self.size, schedule.computation, schedule.memory.below
+        size = self._framed = spelling.Sizes(self.size, "frame->")
+        computation, below = schedule.computation, schedule.memory.below
         dimensions = validation.input_dimensions(computation.inputs)
-        identifiers = [size.identifier(dimension) for dimension in dimensions]
+        found = [finding.name for finding in computation.found]
+        identifiers = [size.identifier(dimension) for dimension in (*dimensions, *found)]
         fixed = all(isinstance(temporary.bytes, int) for temporary in below)
         numbers = {temporary: index for index, temporary in enumerate(below)}
-        places = (
-            [] if fixed else [(size(each.bytes), [numbers[other] for other in lower]) for each, lower in below.items()]
-        )
         starts = schedule.memory.offsets(sizes.estimate)
         offsets = {each: str(starts[each]) if fixed else f"frame->starts[{numbers[each]}]" for each in below}
 
         draft = _Draft(offsets)
         phases, steps = list(self._phases(schedule, draft)), draft.steps
+
+        def value(access: Access) -> str:
+            address = self._address(schedule.home_of(access.source), offsets)
+            return f"((const {spelling.c_type(access.source.dtype)} *){address})[{size(access.layout.offset)}]"
+
         checks: list[list[tuple[int, str, str]]] = [[] for _ in range(len(phases) + 1)]
         for number, (check, (after, access)) in enumerate(zip(computation.checks, schedule.checks, strict=True), 1):
-            address = self._address(schedule.home_of(access.source), offsets)
-            checks[after].append((number, f"((const uint8_t *){address})[{size(access.layout.offset)}]", check.message))
+            checks[after].append((number, value(access), check.message))
+        counts = {after: (index, value(access)) for index, (after, access) in enumerate(schedule.counts)}
+        works: list[Size] = [0] * (len(found) + 1)
+        for step in steps:
+            works[stage_of(step.work, found)] += step.work
+        threaded = [_worth_sharing(work, SHARED_CALL_WORK, size) if self.target.threads else "0" for work in works]
         text = render(
             "routine.c.j2",
             name=name,
             exported=self.exported,
             flush=flush,
-            dimensions=identifiers,
-            requirements=[(f"{size(r.left)} {r.relation} {size(r.right)}", r.reason) for r in computation.requirements],
-            places=places,
-            fixed_bytes=schedule.memory.workspace_bytes({}) if fixed else 0,
+            dimensions=identifiers[: len(dimensions)],
+            found=identifiers[len(dimensions) :],
+            stages=frames.stages(schedule, size, placed=fixed),
+            temporaries=0 if fixed else len(below),
+            arrays=len(computation.inputs) + len(computation.outputs),
             steps=steps,
             phases=phases,
             widest=draft.widest,
             deepest=draft.deepest,
             checks=checks,
-            threaded=_worth_sharing(sum(step.work for step in steps), SHARED_CALL_WORK, size)
-            if self.target.threads
-            else "0",
+            first_stop=len(computation.checks) + 1,
+            counts=counts,
+            threaded=threaded,
         )
         self.routines.append(Routine(name, schedule, dimensions, steps, text))
         return self.routines[-1]

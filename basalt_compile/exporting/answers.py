@@ -10,10 +10,10 @@ import numpy as np
 
 from basalt_compile import program
 from basalt_compile.errors import ParameterError, ShapeError
-from basalt_compile.exporting import limits, trials
+from basalt_compile.exporting import trials
 from basalt_compile.exporting.bundle import Bundle, Entry
 from basalt_compile.exporting.running import Runner
-from basalt_compile.graph import dtypes, walk
+from basalt_compile.graph import dtypes, shapes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.ops.quantization import QUANTIZE
@@ -45,6 +45,7 @@ class Answers:
     inputs: trials.Trial
     watched: Sequence[Node]  # variables that are compared after the outputs
     steps: Sequence[Sequence[Known]]  # for each call
+    found: Sequence[Mapping[str, int]]  # and its dimensions, with those that depend on data
 
 
 def _sampled(output: Array) -> Array:
@@ -68,7 +69,7 @@ def _known(result: Array, pairs: Sequence[tuple[Array, Array]], call: int) -> Kn
 
     Their second difference cancels the slope and leaves the rounding. The median leaves out a jump at a threshold.
     """
-    samples = _sampled(result)
+    samples, pairs = _sampled(result), [(up, down) for up, down in pairs if up.shape == down.shape == result.shape]
     if not dtypes.is_float(result.dtype):
         flipped = np.median([np.mean(up != result) for up, _ in pairs if result.size] or [0])
         return Known(samples, min(np.ceil(flipped * len(samples)), len(samples) // 8))
@@ -118,21 +119,31 @@ class _Caller:
         self._computation = compiled.run.schedule.computation
         silent = all(node.count == 0 for node in source.computation.outputs)
         self.watched = [node for node, _ in self._computation.updates if silent]
+        self._maxima = {name: bundle.maxima[name] for name in entry.found}
         self.refusal = ""
+        self.found: list[Mapping[str, int]] = []  # the dimensions of the latest calls
+
+    def _refusal(self, status: int, dims: Mapping[str, int]) -> str:
+        checks = self._computation.checks
+        if status <= len(checks):
+            return checks[status - 1].message if status > 0 else f"status {status}"
+        name = self._computation.found[status - len(checks) - 1].name
+        return f"{name} is {dims[name]}, which does not fit; its maximum is {self._maxima[name]}"
 
     def results(self, dims: Mapping[str, int], inputs: Sequence[Array], nudge: int = 0) -> list[list[Array]]:
         """The outputs and the watched variables after each call, up to the first that fails."""
-        runner, steps = self._runner, []
+        runner, steps, self.found = self._runner, [], []
         runner.stored = dict(self._first)
         runner.reset(self._routine)
         if nudge:
             runner.stored = {node: _nudged(array, nudge) for node, array in runner.stored.items()}
             inputs = [_nudged(array, 100 * nudge) for array in inputs]
         for _ in range(self._calls):
-            status, outputs = runner.run(self._routine, dims, inputs)
+            status, outputs, found = runner.run(self._routine, {**dims, **self._maxima}, inputs)
             if status:
-                self.refusal = self._computation.checks[status - 1].message if status > 0 else f"status {status}"
+                self.refusal = self._refusal(status, found)
                 break
+            self.found.append(found)
             steps.append([*outputs, *(runner.stored[node].copy() for node in self.watched)])
         return steps
 
@@ -143,7 +154,7 @@ def known_answers(bundle: Bundle, entry: Entry) -> Answers:
     computation, maxima = source.explicit, {name: bundle.maxima[name] for name in entry.routine.dimensions}
     real: list[tuple[Mapping[str, int], trials.Trial]] = []
     if source.examples:
-        limits.check_met(computation.requirements, source.examples.dims)
+        shapes.check_met(computation.requirements, source.examples.dims)
         real += _real_trials(source.examples.arrays, computation, source.examples.dims, maxima)
     small = trials.small_dimensions(computation, maxima)
     best = None
@@ -151,11 +162,11 @@ def known_answers(bundle: Bundle, entry: Entry) -> Answers:
         steps = caller.results(dims, trials.arrays(trial, computation.inputs, dims))
         worth = trials.finite_share([_sampled(result) for step in steps for result in step])
         if best is None or worth * len(steps) > best[0]:
-            best = worth * len(steps), dims, trial, steps
+            best = worth * len(steps), dims, trial, steps, caller.found
         if worth == 1 and len(steps) == (STEPS if entry.writes_state else 1):
             break
     assert best is not None
-    worth, dims, trial, steps = best
+    worth, dims, trial, steps, found = best
     has_results = any(node.count != 0 for node in (*computation.outputs, *caller.watched))
     if not steps or (has_results and not worth):
         cause = "it gives no finite result" if steps else caller.refusal
@@ -170,4 +181,4 @@ def known_answers(bundle: Bundle, entry: Entry) -> Answers:
     for call, step in enumerate(steps):
         pairs = [(up[call], down[call]) for up, down in nudged if call < min(len(up), len(down))]
         known.append([_known(x, [(up[at], down[at]) for up, down in pairs], call) for at, x in enumerate(step)])
-    return Answers(dims, trial, caller.watched, known)
+    return Answers(dims, trial, caller.watched, known, found)

@@ -14,7 +14,7 @@ from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.exporting import limits, names, state
 from basalt_compile.exporting.running import Runner
 from basalt_compile.exporting.weights import MAX_EMBEDDED_BYTES, Weights
-from basalt_compile.graph import validation
+from basalt_compile.graph import sizes, validation
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
 from basalt_compile.graph.shapes import as_integer
@@ -88,6 +88,17 @@ class Entry:
         return [*self.inputs, *self.outputs]
 
     @property
+    def found(self) -> list[str]:
+        """The sizes that depend on data, in the order in which a call finds them."""
+        return [finding.name for finding in self.routine.schedule.computation.found]
+
+    @property
+    def reported(self) -> list[str]:
+        """Those that the shapes of the outputs have."""
+        names = {name for each in self.outputs for size in each.node.shape for name in sizes.names_in(size)}
+        return [name for name in self.found if name in names]
+
+    @property
     def writes_state(self) -> bool:
         """Whether a call changes the state."""
         return bool(self.routine.schedule.computation.updates)
@@ -146,21 +157,23 @@ def _prepared(preparation: program.Program, values: Mapping[Node, Array]) -> dic
 
 
 def _entry(source: Source, routine: Routine, module: Module, maxima: Mapping[str, int], options: Options) -> Entry:
-    computation = source.computation
+    computation, outputs = source.computation, source.explicit.outputs  # in whose shapes every size has its name
 
-    def listed(prefix: str, nodes: Sequence[Node], given: Sequence[str | None]) -> list[Argument]:
+    def listed(
+        prefix: str, nodes: Sequence[Node], named: Sequence[Node], given: Sequence[str | None]
+    ) -> list[Argument]:
         identifiers = names.arguments(prefix, given, module.size.identifiers.values())
         codings = scales.quantizations_of(nodes, computation.outputs)
         return [
             Argument(identifier, name, node, limits.largest(node.count, maxima), coding)
-            for identifier, name, node, coding in zip(identifiers, given, nodes, codings, strict=True)
+            for identifier, name, node, coding in zip(identifiers, given, named, codings, strict=True)
         ]
 
     return Entry(
         source,
         routine,
-        listed("in", computation.inputs, [node.name for node in computation.inputs]),
-        listed("out", computation.outputs, source.output_names or [None] * len(computation.outputs)),
+        listed("in", computation.inputs, computation.inputs, [node.name for node in computation.inputs]),
+        listed("out", computation.outputs, outputs, source.output_names or [None] * len(outputs)),
         limits.workspace_bytes(routine.schedule.memory, maxima),
         not options.volatile.isdisjoint(program.variables_of(routine.schedule.computation)),
     )
@@ -196,7 +209,8 @@ def plan(
         raise ParameterError(f"an export's threads must be from 1 to {MAX_THREADS}, not {threads}")
     computations = [source.computation for source in sources]
     inputs = [node for computation in computations for node in computation.inputs]
-    maxima = limits.check_maxima(validation.input_dimensions(inputs), max_dims)
+    found = [finding for source in sources for finding in source.explicit.found]
+    maxima = limits.check_maxima(validation.input_dimensions(inputs), found, max_dims)
     chosen = toolchain().native_target if target == "native" else target_named(target)
     _check_platform(name, chosen, threads, arduino)
     kept = _kept(sources)

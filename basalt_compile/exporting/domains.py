@@ -70,7 +70,10 @@ class _Tracer:
         self.starts = [*itertools.accumulate((x.size for x in self._zeros.values()), initial=1)]
         self.fixed: set[Node] = set()
         self.traced = set(computation.inputs)
+        found = {finding.name for finding in computation.found}
         for node in walk.ordered(computation.roots):
+            if found and not found.isdisjoint(walk.dimension_names([node])):
+                continue
             if node.op not in (leaves.INPUT, scan.STEP_VARIABLE) and self.fixed.issuperset(node.inputs):
                 self.fixed.add(node)
             elif not self.traced.isdisjoint(_carriers(node, self.fixed)):

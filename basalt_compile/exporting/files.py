@@ -11,10 +11,11 @@ import numpy as np
 from basalt_compile.codegen.rendering import render
 from basalt_compile.errors import ErrorCode
 from basalt_compile.exporting import answers, names, state, trials, weights
-from basalt_compile.exporting.bundle import Bundle, Entry
+from basalt_compile.exporting.bundle import Argument, Bundle, Entry
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
+from basalt_compile.graph.sizes import Size
 from basalt_compile.kernels import spelling
 from basalt_compile.schedule.memory import ALIGNMENT
 from basalt_compile.sources import amalgamate
@@ -80,8 +81,13 @@ class _Spelling:
             *(f"int64_t {self.size.identifier(name)}" for name in entry.routine.dimensions),
             *(f"const {spelling.c_type(each.node.dtype)} *{each.identifier}" for each in entry.inputs),
             *(f"{spelling.c_type(each.node.dtype)} *{each.identifier}" for each in entry.outputs),
+            *(f"int64_t *{self.size.identifier(name)}" for name in entry.reported),
         ]
         return f"int {self.bundle.name}_{entry.source.name}({', '.join(parameters)})"
+
+    def count(self, entry: Entry, argument: Argument) -> Size:
+        """The elements of an argument's array: the most that it can need, where that depends on data."""
+        return argument.node.count if sizes.names_in(argument.node.count).isdisjoint(entry.found) else argument.most
 
     def shape(self, node: Node) -> str:
         return f"{node.dtype}[{', '.join(sizes.spell(size, self.size.identifier) for size in node.shape)}]"

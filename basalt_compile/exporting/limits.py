@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.graph import sizes
 from basalt_compile.graph.node import MAX_TENSOR_BYTES
-from basalt_compile.graph.shapes import Requirement, as_integer
+from basalt_compile.graph.shapes import Requirement, as_integer, unmet
 from basalt_compile.graph.sizes import Atom, Clamped, Quotient, Size
+from basalt_compile.passes.computation import Finding
 from basalt_compile.schedule.memory import MemoryPlan, aligned
 
 Range = tuple[int, int]  # both ends included
@@ -20,21 +21,26 @@ MAX_TRIALS = 20_000
 SAMPLE_SIZE = 5  # small, and no multiple of a vector or a tile
 
 
-def check_maxima(dimensions: Sequence[str], max_dims: Mapping[str, int] | None) -> dict[str, int]:
-    """The maximum of each dimension, in their order."""
-    given = {} if max_dims is None else max_dims
+def check_maxima(
+    dimensions: Sequence[str], found: Sequence[Finding], max_dims: Mapping[str, int] | None
+) -> dict[str, int]:
+    """The maximum of each dimension, in their order. That of a size which depends on data is by default its bound."""
+    given, names = {} if max_dims is None else max_dims, [*dict.fromkeys([*dimensions, *(x.name for x in found)])]
     if not isinstance(given, Mapping):
         raise ParameterError(f"max_dims must map each named dimension to its largest size, not {max_dims!r}")
-    if unknown := [name for name in given if name not in dimensions]:
-        raise ParameterError(f"max_dims has {unknown[0]!r}, but the named dimensions are {list(dimensions)}")
-    if missing := [name for name in dimensions if name not in given]:
+    if unknown := [name for name in given if name not in names]:
+        raise ParameterError(f"max_dims has {unknown[0]!r}, but the named dimensions are {names}")
+    if missing := [name for name in (*dimensions, *(x.name for x in found if x.most is None)) if name not in given]:
         raise ParameterError(
             f"an export needs the largest size of each named dimension, as in max_dims={dict.fromkeys(missing, 64)}"
         )
-    maxima = {name: as_integer(given[name], f"the maximum of {name!r}") for name in dimensions}
+    maxima = {name: as_integer(given[name], f"the maximum of {name!r}") for name in names if name in given}
     for name, size in maxima.items():
         if not 1 <= size <= MAX_TENSOR_BYTES:
             raise ParameterError(f"the maximum of {name!r} must be from 1 to 2**47, not {size}")
+    for each in found:
+        if each.most is not None and each.name not in given:
+            maxima[each.name] = max(maxima.get(each.name, 1), largest(each.most, maxima))
     return maxima
 
 
@@ -91,22 +97,6 @@ def workspace_bytes(memory: MemoryPlan, maxima: Mapping[str, int]) -> int:
     return max((start + aligned(most[temporary.bytes]) for temporary, start in starts.items()), default=0)
 
 
-def unmet(requirements: Sequence[Requirement], dims: Mapping[str, int]) -> Requirement | None:
-    """The first requirement that these dimensions do not meet."""
-    for requirement in requirements:
-        excess = sizes.evaluate(requirement.left - requirement.right, dims)
-        if excess < 0 or (excess and requirement.relation == "=="):
-            return requirement
-    return None
-
-
-def check_met(requirements: Sequence[Requirement], dims: Mapping[str, int]) -> None:
-    """Refuse dimensions that a computation does not accept."""
-    if failed := unmet(requirements, dims):
-        given = ", ".join(f"{name} = {size}" for name, size in dims.items())
-        raise ShapeError(f"{failed.reason}: that needs {failed.left} {failed.relation} {failed.right}, but {given}")
-
-
 def _trials(maxima: Sequence[int]) -> Iterator[Sequence[int]]:
     for size in range(SAMPLE_SIZE, min(max(maxima, default=0), MAX_TRIALS)):
         yield [min(size, most) for most in maxima]
@@ -122,5 +112,4 @@ def sample_dimensions(requirements: Sequence[Requirement], maxima: Mapping[str, 
             return dims
     failed = unmet(requirements, maxima)
     assert failed is not None
-    needed = f"{failed.left} {failed.relation} {failed.right}"
-    raise ShapeError(f"{failed.reason}: that needs {needed}, but max_dims is {dict(maxima)}")
+    raise ShapeError(f"max_dims leaves no sizes that fit together: {failed.failure(maxima)}")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from basalt_compile.codegen.module import Routine
-from basalt_compile.graph import sizes
+from basalt_compile.exporting import limits
+from basalt_compile.graph import sizes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.native import cache
@@ -21,6 +24,14 @@ def _blank(node: Node, dims: Mapping[str, int]) -> Array:
     return np.zeros([sizes.evaluate(size, dims) for size in node.shape], node.dtype)
 
 
+class Result(NamedTuple):
+    """A call's status, its outputs, and its dimensions with those that it has found."""
+
+    status: int
+    outputs: list[Array]
+    dims: Mapping[str, int]
+
+
 class Runner:
     """A program, built. `stored` has an array for each of its stored nodes; it writes none of those it was given."""
 
@@ -28,6 +39,7 @@ class Runner:
         self._library = Library(cache.build(program.source, lambda: program.module.units(usable_cpus())))
         self._order = list(program.module.stored)
         self._values = values
+        self._rooms: dict[Hashable, tuple[int, list[int]]] = {}
         self.stored: dict[Node, Array] = {}
         for node in self._order:
             known = values.get(node, leaves.constant_value(node))
@@ -38,15 +50,25 @@ class Runner:
         for node, _ in routine.schedule.computation.updates:
             self.stored[node] = self._values[node].copy() if node in self._values else _blank(node, {})
 
-    def run(self, routine: Routine, dims: Mapping[str, int], inputs: Sequence[Array]) -> tuple[int, list[Array]]:
-        """The routine's status, and its outputs."""
-        outputs = [_blank(node, dims) for node in routine.schedule.computation.outputs]
-        workspace = np.empty(routine.schedule.memory.workspace_bytes(dims), np.uint8)
+    def run(self, routine: Routine, dims: Mapping[str, int], inputs: Sequence[Array]) -> Result:
+        """Call a routine. Of a size that depends on data, `dims` gives the maximum."""
+        computation, memory = routine.schedule.computation, routine.schedule.memory
+        names = [finding.name for finding in computation.found]
+        if (key := (routine.name, *dims.items())) not in self._rooms:
+            counts = [limits.largest(node.count, dims) for node in computation.outputs]
+            self._rooms[key] = limits.workspace_bytes(memory, dims), counts
+        room, counts = self._rooms[key]
+        flat = [np.zeros(count, node.dtype) for count, node in zip(counts, computation.outputs, strict=True)]
+        found = np.array([*(dims[name] for name in names), room, *(array.nbytes for array in flat)], np.int64)
         status = self._library.routine(routine.name)(
             ffi.NULL,
-            [ffi.from_buffer(array) for array in (*inputs, *outputs)],
+            [ffi.from_buffer(array) for array in (*inputs, *flat, found)],
             [ffi.from_buffer(self.stored[node]) for node in self._order],
             [dims[name] for name in routine.dimensions],
-            ffi.from_buffer(workspace),
+            ffi.from_buffer(np.empty(room, np.uint8)),
         )
-        return status, outputs
+        dims = {**dims, **dict(zip(names, found.tolist(), strict=False))}
+        shapes = [] if status else [walk.resized(node.shape, dims) for node in computation.outputs]
+        return Result(
+            status, [x[: math.prod(shape)].reshape(shape) for x, shape in zip(flat, shapes, strict=False)], dims
+        )

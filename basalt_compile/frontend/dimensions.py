@@ -71,7 +71,10 @@ class Dimension(Symbolic):
     def __neg__(self) -> Size:
         return self._like(-plain(self))
 
-    __hash__ = Symbolic.__hash__
+    def __hash__(self) -> int:
+        """A set or a dict compares hashes first, so it would say that the size is none of its numbers."""
+        raise GraphError(f"the size {self} differs between calls, so it cannot be looked up: compare it with ==")
+
     __lt__, __le__ = _comparison(arithmetic.less, -1), _comparison(arithmetic.less_equal, -1, 0)
     __gt__, __ge__ = _comparison(arithmetic.greater, 1), _comparison(arithmetic.greater_equal, 0, 1)
     __add__ = __radd__ = _arithmetic(Symbolic.__add__)

@@ -78,11 +78,13 @@ class Memory:
     def workspace_bytes(self, /, **dims: int) -> int:
         """The size of one call's temporaries, given each named dimension."""
         executable = self._build.executable()
-        names = executable.manifest.dimensions
+        manifest = executable.manifest
+        names = [*manifest.dimensions, *(name for name, _ in manifest.found)]
         dims = {name: as_integer(size, f"workspace_bytes: {name}") for name, size in dims.items()}
         if set(dims) != set(names) or any(size < 0 for size in dims.values()):
             raise ParameterError(f"workspace_bytes needs a size for each of {list(names)}, but was given {dims}")
-        return executable.extent(dims).workspace_bytes
+        extent = executable.extent(dims)
+        return manifest.workspace.bytes(dims) if extent.room else extent.workspace_bytes
 
 
 class _Route(NamedTuple):
@@ -123,6 +125,7 @@ class Function:
         self._build = _Build(specification, profile)
         self.memory = Memory(self._build, specification.variables)
         self._routes: dict[Any, _Route] = {}
+        self._extents: dict[Any, Extent] = {}
         self._shortcut: tuple[Any, ...] = ()
         self._profiles, self._variants = profile, dict[tables.Answers, Function]()
 
@@ -235,7 +238,20 @@ class Function:
         inputs, answers = feeds.as_arrays(nodes, arguments), self._questions.answer(arguments)
         return (self if answers is None else self._variant(answers))._call_checked(inputs, out)
 
+    def _call_finding(self, inputs: Sequence[Array]) -> list[Array]:
+        """Sizes depend on data, so what is remembered for the inputs' shapes is only how much room was enough."""
+        key, recorder = tuple(array.shape for array in inputs), self._build.recorder
+        extent = self._extents.get(key) or self._executable.extent(feeds.read_dimensions(self._computation.inputs, key))
+        if len(self._extents) >= MAX_REMEMBERED_SHAPES:
+            self._extents.clear()
+        outputs, self._extents[key] = self._executable.find(extent, inputs, recorder.invoker if recorder else None)
+        return outputs
+
     def _call_checked(self, inputs: Sequence[Array], out: Any) -> Any:
+        if self._executable.manifest.found:
+            if out is not None:
+                raise ParameterError("out= cannot be used, since this function has sizes that depend on data")
+            return self.graph._packaged(self._call_finding(inputs))
         route = self._route_for(inputs)
         if out is None:
             return self.graph._packaged(self._run(route, inputs, route.extent.new_outputs()))

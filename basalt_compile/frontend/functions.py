@@ -27,7 +27,9 @@ from basalt_compile.ops import (
     reductions,
     resizing,
     rotary,
+    selection,
     slicing,
+    suppression,
     transcendental,
     views,
 )
@@ -129,6 +131,9 @@ sort = lift(indexing.sort)
 argsort = lift(indexing.argsort)
 top_k = lift(indexing.top_k)
 cumsum = lift(indexing.cumsum)
+nonzero = lift(selection.nonzero)
+unique = lift(selection.unique)
+non_max_suppression = lift(suppression.non_max_suppression)
 matmul = lift(contraction.matmul)
 einsum = lift(contraction.einsum)
 

@@ -18,7 +18,7 @@ from basalt_compile.ops import leaves
 def _inputs_for(fetches: Sequence[Node], fed: Sequence[Node]) -> list[Node]:
     """The inputs that the fetches read, and those fed ones that they need only for the size of a named dimension."""
     nodes = walk.ordered(fetches)
-    inputs, names = [node for node in nodes if node.op is leaves.INPUT], walk.dimension_names(nodes)
+    inputs, names = [node for node in nodes if node.op is leaves.INPUT], validation.given_dimensions(nodes)
     for node in fed:
         if names.difference(validation.input_dimensions(inputs)).intersection(validation.input_dimensions([node])):
             inputs.append(node)

@@ -92,7 +92,11 @@ class _Operands:
 def _applied(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], pure: bool = True) -> Any:
     """Call a node function on tensors. On readable ones, a `pure` function is traced once for each signature."""
     tensors = calls.tensors_in([*args, *kwargs.values()])
-    if all(tensor._readable for tensor in tensors) and (traces := calls.traced(function, args, kwargs, pure)):
+
+    def read(trace: Trace) -> int:
+        return int(_recorded(trace, tensors).item())
+
+    if all(tensor._readable for tensor in tensors) and (traces := calls.traced(function, args, kwargs, pure, read)):
         return calls.mapped(traces, Trace, lambda trace: _recorded(trace, tensors))
     result = calls.called(function, args, kwargs, [tensor._node for tensor in tensors])
     return calls.mapped(result, Node, lambda node: derived(node, tensors))

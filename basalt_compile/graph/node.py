@@ -91,14 +91,28 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Node]:
     return method
 
 
-class Node:
-    """One value in a graph. `==` is identity, which is equality, since equal nodes are shared."""
+def _counts(values: Iterable[Any]) -> tuple[Node, ...]:
+    counts: tuple[Node, ...] = ()
+    for value in values:
+        if isinstance(value, tuple):
+            counts += _counts(value)
+        elif isinstance(value, sizes.Symbolic) and (names := sizes.found_in(value)):
+            counts += tuple(sorted((name.source for name in names), key=lambda node: node.serial))
+    return counts
 
-    __slots__ = ("__weakref__", "attrs", "count", "dtype", "inputs", "op", "serial", "shape")
+
+class Node:
+    """One value in a graph. `==` is identity, which is equality, since equal nodes are shared.
+
+    Beside its operands, it needs `counts`: the nodes that give the sizes in its attributes which depend on data.
+    """
+
+    __slots__ = ("__weakref__", "attrs", "count", "counts", "dtype", "inputs", "op", "serial", "shape")
     __array_ufunc__ = None  # a NumPy scalar on the left defers to the operators below
 
     def __init__(self, op: Op, inputs: tuple[Node, ...], attrs: Mapping[str, Any]) -> None:
         self.op, self.inputs, self.attrs = op, inputs, attrs
+        self.counts: tuple[Node, ...] = _counts(attrs.values())
         self.shape, self.dtype = op.infer(*inputs, **attrs)
         self.count: Size = sizes.product(self.shape)
         self.serial = next(_SERIALS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -17,12 +17,58 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 @dataclass(frozen=True)
 class Requirement:
-    """A fact about sizes that could not be proved, and is checked on entry: left == right, or left >= right."""
+    """A fact about sizes that could not be proved, and is checked by a call: left == right, or left >= right.
+
+    `words` tell the user of it: text, and between that sizes and shapes, which a call can give as numbers.
+    """
 
     left: Size
     relation: str
     right: Size
-    reason: str
+    words: str | tuple[str | Size | Shape, ...]
+    layer: str = ""  # the nearest one before it
+
+    def _told(self, value_of: Callable[[Size], Size]) -> str:
+        def text(part: str | Size | Shape) -> str:
+            return (
+                part
+                if isinstance(part, str)
+                else str(tuple(map(value_of, part)) if isinstance(part, tuple) else value_of(part))
+            )
+
+        return self.words if isinstance(self.words, str) else "".join(map(text, self.words))
+
+    @property
+    def reason(self) -> str:
+        """Its words, for any sizes."""
+        return self._told(lambda size: size)
+
+    def holds(self, value_of: Callable[[Size], int]) -> bool:
+        """Whether it is met, given the values of sizes."""
+        left, right = value_of(self.left), value_of(self.right)
+        return left == right if self.relation == "==" else left >= right
+
+    def failure(self, dims: Mapping[str, int]) -> str:
+        """Its words, in the numbers of a call that does not meet it."""
+        place = f" after the layer {self.layer}" if self.layer else ""
+        names = sizes.names_in(self.left) | sizes.names_in(self.right)
+        given = ", ".join(f"{name} = {size}" for name, size in dims.items() if name in names)
+        return f"{self._told(lambda size: sizes.substitute(size, dims))}{place}, where {given}"
+
+
+def unmet(requirements: Iterable[Requirement], dims: Mapping[str, int]) -> Requirement | None:
+    """The first requirement that these dimensions do not meet. Those on other dimensions are passed over."""
+    value_of, known = sizes.evaluator(dims), set(dims)
+    for each in requirements:
+        if sizes.names_in(each.left) <= known and sizes.names_in(each.right) <= known and not each.holds(value_of):
+            return each
+    return None
+
+
+def check_met(requirements: Iterable[Requirement], dims: Mapping[str, int]) -> None:
+    """Refuse dimensions that a computation does not accept."""
+    if failed := unmet(requirements, dims):
+        raise ShapeError(failed.failure(dims))
 
 
 def as_integer(value: Any, what: str) -> int:

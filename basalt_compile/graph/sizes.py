@@ -1,35 +1,89 @@
 """Sizes: integers, or integer expressions over named dimensions.
 
 A symbolic size is a polynomial in canonical form, so that equal sizes compare equal. Its variables are names, floor
-quotients, and max(size, 0), in which every min and max is written.
+quotients, and max(size, 0), in which every min and max is written. A name is that of an input's axis, or is `Found`.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
 import numbers
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from fractions import Fraction
+from typing import Any, TypeAlias, TypeVar, cast
 
 TYPICAL_DIMENSION = 128  # what a name is taken to be where a choice needs a number; it never affects a result's value
+LARGEST_DIVISOR = 1 << 12  # that two quotients are merged into; it keeps their dividend far inside 32 bits
+LONGEST_TEXT = 100  # of a quotient or a maximum in a message
 
 
-@dataclass(frozen=True)
-class Quotient:
+class Found(str):
+    """The name of a size that depends on data: the value of `source`, a rank-0 int64 node.
+
+    Equal nodes are shared, so two tensors that one mask selects from have the same size.
+    """
+
+    source: Any
+    label: str  # what users see
+    most: Size | None  # a bound on it, if there is one
+
+    def __new__(cls, source: Any, label: str, most: Size | None) -> Found:
+        """The name for this node."""
+        name = super().__new__(cls, f"{label}#{source.serial}")
+        name.source, name.label, name.most = source, label, most
+        return name
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.source, self.label, self.most
+
+
+def _label(name: str) -> str:
+    return name.label if isinstance(name, Found) else name
+
+
+class _Derived:
+    """A function of other sizes. They nest as deep as a model does, so what needs a walk is worked out once."""
+
+    def __init__(self, form: str, *parts: Size) -> None:
+        self.parts, self.names = parts, frozenset[str]().union(*map(names_in, parts))
+        text = form.format(*parts)
+        self.text = text if len(text) <= LONGEST_TEXT else f"f({', '.join(sorted(map(_label, self.names)))})"
+        terms = [[([*map(_key, monomial)], factor) for monomial, factor in _terms(part)] for part in parts]
+        self.key = type(self).__name__ + hashlib.blake2b(repr(terms).encode(), digest_size=16).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.parts
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Derived) and self.key == other.key
+
+
+class Quotient(_Derived):
     """floor(dividend / divisor), and 0 where the divisor is 0."""
 
-    dividend: Size
-    divisor: Size
+    __match_args__ = ("dividend", "divisor")
+
+    def __init__(self, dividend: Size, divisor: Size) -> None:
+        super().__init__("(({}) // ({}))", dividend, divisor)
+        self.dividend, self.divisor = dividend, divisor
+        self.never_negative = never_negative(dividend) and never_negative(divisor)
 
 
-@dataclass(frozen=True)
-class Clamped:
+class Clamped(_Derived):
     """max(size, 0)."""
 
-    size: Size
+    __match_args__ = ("size",)
+    never_negative = True
+
+    def __init__(self, size: Size) -> None:
+        super().__init__("max({}, 0)", size)
+        self.size = size
 
 
 Atom: TypeAlias = str | Quotient | Clamped
@@ -39,11 +93,12 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Symbolic:
     """A size that is known only at run time. A plain name equals its string."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_names", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms  # highest degree first
         self._hash = hash(self.name or terms)
+        self._names: frozenset[str] | None = None
 
     @property
     def name(self) -> str | None:
@@ -64,7 +119,7 @@ class Symbolic:
         return Symbolic, (self.terms,)  # the hash of a string differs between processes
 
     def __repr__(self) -> str:
-        return spell(self)
+        return polynomial(self, lambda atom: _label(atom) if isinstance(atom, str) else atom.text)
 
     def __add__(self, other: Size) -> Size:
         return _collect([*self.terms, *_terms(other)]) if _is_size(other) else NotImplemented
@@ -102,6 +157,7 @@ class Symbolic:
 
 
 Size: TypeAlias = int | Symbolic
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def plain(value: Any) -> Any:
@@ -121,8 +177,24 @@ def _terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Symbolic) else (((), int(size)),)
 
 
+def _key(atom: Atom) -> str:
+    """Short text that no unequal atom has, and by which atoms are ordered."""
+    return repr(atom) if isinstance(atom, str) else atom.key
+
+
 def _sorted(atoms: Iterable[Atom]) -> Monomial:
-    return tuple(sorted(atoms, key=repr))
+    return tuple(sorted(atoms, key=_key))
+
+
+def _remembering(function: _Function) -> _Function:
+    """A cache for a function of sizes. It leaves out those that hold nodes, or it would keep their weights alive."""
+    cached = functools.lru_cache(maxsize=4096)(function)
+
+    @functools.wraps(function)
+    def choose(*given: Size) -> Any:
+        return (function if any(map(found_in, given)) else cached)(*given)
+
+    return cast(_Function, choose)
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
@@ -131,7 +203,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
         sums[monomial] = sums.get(monomial, 0) + factor
     kept = [term for term in sums.items() if term[1]]
     if len(kept) > 1:
-        kept.sort(key=lambda term: (-len(term[0]), [repr(atom) for atom in term[0]]))
+        kept.sort(key=lambda term: (-len(term[0]), [*map(_key, term[0])]))
     return Symbolic(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)
 
 
@@ -155,7 +227,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return number if rest is None else rest * number
 
 
-@functools.lru_cache(maxsize=4096)
+@_remembering
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     """Dividend / divisor if that is provably whole, by long division."""
     if divisor == 0:
@@ -186,7 +258,16 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     divisor = int(divisor)
     whole = _collect((monomial, factor // divisor) for monomial, factor in _terms(dividend))
     rest = dividend - whole * divisor
-    return whole if isinstance(rest, int) else whole + _of_atom(Quotient(rest, divisor))
+    if isinstance(rest, int):
+        return whole
+    if (common := math.gcd(divisor, *(factor for monomial, factor in rest.terms if monomial))) > 1:
+        reduced = _collect((monomial, factor // common) for monomial, factor in rest.terms)
+        return whole + floor_divide(reduced, divisor // common)
+    for term in rest.terms:
+        match term:  # (a // m + b) // n is (a + m * b) // (m * n), so strided layers do not nest
+            case ((Quotient(inner, int(step)) as atom,), 1) if step * divisor <= LARGEST_DIVISOR:
+                return whole + floor_divide(inner + (rest - _of_atom(atom)) * step, step * divisor)
+    return whole + _of_atom(Quotient(rest, divisor))
 
 
 def ceil_divide(dividend: Size, divisor: int) -> Size:
@@ -194,17 +275,29 @@ def ceil_divide(dividend: Size, divisor: int) -> Size:
     return (dividend + divisor - 1) // divisor
 
 
+def _has_no_negative_term(terms: Iterable[tuple[Monomial, int | Fraction]]) -> bool:
+    return all(
+        factor >= 0 and all(isinstance(atom, str) or atom.never_negative for atom in monomial)
+        for monomial, factor in terms
+    )
+
+
 def never_negative(size: Size) -> bool:
     """Whether size ≥ 0 is proved for every value of the names."""
-    return all(
-        factor >= 0
-        and all(
-            never_negative(atom.dividend) and never_negative(atom.divisor)
-            for atom in monomial
-            if isinstance(atom, Quotient)
-        )
-        for monomial, factor in _terms(size)
-    )
+    if isinstance(size, int):
+        return size >= 0
+    if _has_no_negative_term(_terms(size)):
+        return True
+    # A lower bound: a // n lies between (a - n + 1) / n and a / n. The size is whole, so above -1 is enough.
+    bound: dict[Monomial, int | Fraction] = defaultdict(int)
+    for monomial, factor in _terms(size):
+        match monomial:
+            case (Quotient(dividend, int(divisor)),):
+                for part, share in _terms(dividend - (divisor - 1) * (factor > 0)):
+                    bound[part] += Fraction(factor * share, divisor)
+            case _:
+                bound[monomial] += factor
+    return bound.pop((), 0) > -1 and _has_no_negative_term(term for term in bound.items() if term[1])
 
 
 def _clamped(size: Size) -> Size:
@@ -229,29 +322,50 @@ def minimum(a: Size, b: Size) -> Size:
     return a + b - maximum(a, b)
 
 
-def _replace(size: Size, value_of: Callable[[str], Size]) -> Size:
-    def value(atom: Atom) -> Size:
-        if isinstance(atom, Quotient):
-            return floor_divide(_replace(atom.dividend, value_of), _replace(atom.divisor, value_of))
-        if isinstance(atom, Clamped):
-            return maximum(_replace(atom.size, value_of), 0)
-        return value_of(atom)
+class _Values(dict[Atom, Size]):
+    """What each atom becomes, given that for each name."""
 
-    if isinstance(size, int):
-        return size
-    return sum(product(map(value, monomial)) * factor for monomial, factor in size.terms)
+    def __init__(self, value_of: Callable[[str], Size]) -> None:
+        self._value_of = value_of
+
+    def __missing__(self, atom: Atom) -> Size:
+        if isinstance(atom, Quotient):
+            value = floor_divide(self(atom.dividend), self(atom.divisor))
+        else:
+            value = maximum(self(atom.size), 0) if isinstance(atom, Clamped) else self._value_of(atom)
+        self[atom] = value
+        return value
+
+    def __call__(self, size: Size) -> Any:
+        if isinstance(size, int):
+            return size
+        total: Size = 0
+        for monomial, factor in size.terms:
+            term: Size = factor
+            for atom in monomial:
+                term = term * self[atom]
+            total = total + term
+        return total
+
+
+def replacer(value_of: Callable[[str], Size]) -> Callable[[Size], Size]:
+    """A function that replaces every name in a size. What several sizes share is worked out once."""
+    return _Values(value_of)
+
+
+def evaluator(values: Mapping[str, int]) -> Callable[[Size], int]:
+    """A function that gives the value of a size, given every name in it."""
+    return _Values(values.__getitem__)
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """`size` with some names replaced."""
-    return _replace(size, lambda name: values[name] if name in values else named(name))
+    return replacer(lambda name: values[name] if name in values else named(name))(size)
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
     """The value of `size`, given every name in it."""
-    result = _replace(size, values.__getitem__)
-    assert isinstance(result, int)
-    return result
+    return evaluator(values)(size)
 
 
 def with_names_at(size: Size, value: int) -> int:
@@ -259,7 +373,7 @@ def with_names_at(size: Size, value: int) -> int:
     return evaluate(size, dict.fromkeys(names_in(size), value))
 
 
-@functools.lru_cache(maxsize=4096)
+@_remembering
 def estimate(size: Size) -> int:
     """A typical value of `size`, for choices that affect only speed and memory."""
     if isinstance(size, int):
@@ -272,7 +386,7 @@ def smallest(size: Size) -> int:
     return max(with_names_at(size, 1), 1)
 
 
-@functools.lru_cache(maxsize=4096)
+@_remembering
 def is_single(size: Size) -> bool:
     """Whether a size that is not a number is 1 once the names are large, as that of x[:1] is. It may also be 0."""
     if isinstance(size, int):
@@ -288,16 +402,23 @@ def reaches(size: Size, least: int) -> Size:
     return 1 if smallest(size) >= least else 1 - 1 // (1 + size // least)
 
 
-def names_in(size: Size) -> set[str]:
+def atoms_in(size: Size) -> list[Atom]:
+    """The variables of the polynomial, but not those within them."""
+    return list(dict.fromkeys(atom for monomial, _ in _terms(size) for atom in monomial))
+
+
+def names_in(size: Size) -> frozenset[str]:
     """The named dimensions on which `size` depends."""
-    names: set[str] = set()
-    for monomial, _ in _terms(size):
-        for atom in monomial:
-            if isinstance(atom, Quotient):
-                names |= names_in(atom.dividend) | names_in(atom.divisor)
-            else:
-                names |= names_in(atom.size) if isinstance(atom, Clamped) else {atom}
-    return names
+    if not isinstance(size, Symbolic):
+        return frozenset()
+    if size._names is None:
+        size._names = frozenset().union(*([atom] if isinstance(atom, str) else atom.names for atom in atoms_in(size)))
+    return size._names
+
+
+def found_in(size: Size) -> list[Found]:
+    """Those of its names that depend on data."""
+    return [name for name in names_in(size) if type(name) is Found] if isinstance(size, Symbolic) else []
 
 
 def complexity(size: Size) -> float:
@@ -307,19 +428,24 @@ def complexity(size: Size) -> float:
     return 0 if size.name else math.log(len(repr(size)) + 3)
 
 
-def spell(
-    size: Size, name: Callable[[str], str] = str, quotient: str = "(({}) // ({}))", clamped: str = "max({}, 0)"
-) -> str:
-    """`size` as text, in Python's notation unless told otherwise."""
-
-    def word(atom: Atom) -> str:
-        if isinstance(atom, Quotient):
-            return quotient.format(*(spell(part, name, quotient, clamped) for part in (atom.dividend, atom.divisor)))
-        return clamped.format(spell(atom.size, name, quotient, clamped)) if isinstance(atom, Clamped) else name(atom)
-
+def polynomial(size: Size, word: Callable[[Atom], str]) -> str:
+    """`size` as text, given that of its atoms."""
     text = ""
     for monomial, factor in _terms(size):
         factors = [word(atom) for atom in monomial] + ([str(abs(factor))] if abs(factor) != 1 or not monomial else [])
         sign = (" - " if factor < 0 else " + ") if text else ("-" if factor < 0 else "")
         text += sign + " * ".join(factors)
     return text
+
+
+def spell(
+    size: Size, name: Callable[[str], str] = str, quotient: str = "(({}) // ({}))", clamped: str = "max({}, 0)"
+) -> str:
+    """`size` as one expression, in Python's notation unless told otherwise."""
+
+    def word(atom: Atom) -> str:
+        if isinstance(atom, str):
+            return name(atom)
+        return (clamped if isinstance(atom, Clamped) else quotient).format(*(polynomial(x, word) for x in atom.parts))
+
+    return polynomial(size, word)

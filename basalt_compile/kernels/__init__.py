@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from basalt_compile.graph.node import Family, Node, Op
-from basalt_compile.kernels import attention, forest, nearest
+from basalt_compile.kernels import attention, forest, nearest, selection
 from basalt_compile.kernels.loop.planner import plan_loop
 from basalt_compile.kernels.movement import filling, indexed, packing, winograd
 from basalt_compile.kernels.plan import Plan
@@ -14,6 +14,8 @@ from basalt_compile.kernels.site import Site
 from basalt_compile.ops import indexing, lowered, windows
 from basalt_compile.ops.forest import FOREST
 from basalt_compile.ops.nearest import NEAREST
+from basalt_compile.ops.selection import POSITIONS
+from basalt_compile.ops.suppression import SUPPRESS
 
 STANDALONE: dict[Op, Callable[[Site, Node], Plan]] = {
     indexing.GATHER: indexed.plan_gather,
@@ -29,6 +31,8 @@ STANDALONE: dict[Op, Callable[[Site, Node], Plan]] = {
     lowered.ATTEND_BACKWARD: attention.plan_backward,
     FOREST: forest.plan_forest,
     NEAREST: nearest.plan_nearest,
+    POSITIONS: selection.plan_positions,
+    SUPPRESS: selection.plan_suppression,
 }
 
 

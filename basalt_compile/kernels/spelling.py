@@ -12,7 +12,7 @@ import numpy as np
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.layout import Layout
-from basalt_compile.graph.sizes import Size
+from basalt_compile.graph.sizes import Atom, Clamped, Quotient, Size
 from basalt_compile.ops.elementwise import Elementwise
 
 _TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t", "bool": "uint8_t"}
@@ -95,26 +95,36 @@ def conversion(x: str, source: DType, dtype: DType) -> str:
 
 
 class Sizes:
-    """Spells sizes and indices. It gives each named dimension an identifier, the same throughout a program."""
+    """Spells sizes and indices. It gives each named dimension an identifier, the same throughout a program.
 
-    def __init__(self, program: Sizes | None = None) -> None:
-        self.identifiers: dict[str, str] = program.identifiers if program else {}
-        self.used: set[str] = set()  # the identifiers that this one has spelled
+    One that is part of a `program` has a variable for each quotient and maximum too, so its text never nests.
+    """
 
-    def identifier(self, dimension: str) -> str:
-        """The variable that holds a named dimension."""
-        if dimension not in self.identifiers:
-            name = f"{word(dimension, 'axis')}_size"
-            self.identifiers[dimension] = (
-                f"d{len(self.identifiers)}_{name}" if name in self.identifiers.values() else name
-            )
-        self.used.add(self.identifiers[dimension])
-        return self.identifiers[dimension]
+    def __init__(self, program: Sizes | None = None, holder: str = "") -> None:
+        self.identifiers: dict[Atom, str] = program.identifiers if program else {}
+        self.used: dict[Atom, str] = {}  # the variables that this one has spelled
+        self._nests, self._holder = program is None, holder
+
+    def identifier(self, atom: Atom) -> str:
+        """The variable that holds a named dimension, or a function of some."""
+        if atom not in self.identifiers:
+            name = f"{word(atom, 'axis')}_size" if isinstance(atom, str) else f"size{len(self.identifiers)}"
+            self.identifiers[atom] = f"d{len(self.identifiers)}_{name}" if name in self.identifiers.values() else name
+        return self.used.setdefault(atom, self.identifiers[atom])
+
+    def formula(self, atom: Clamped | Quotient) -> str:
+        """What the variable of a quotient or a maximum is set to."""
+        parts = (sizes.polynomial(part, self.variable) for part in atom.parts)
+        return ("size_max({}, 0)" if isinstance(atom, Clamped) else "size_divide({}, {})").format(*parts)
+
+    def variable(self, atom: Atom) -> str:
+        """An atom's value."""
+        return self.formula(atom) if self._nests and not isinstance(atom, str) else self._holder + self.identifier(atom)
 
     def __call__(self, size: Size) -> str:
         """A size, in brackets unless it is a name, a number or a call."""
-        text = sizes.spell(size, self.identifier, "size_divide({}, {})", "size_max({}, 0)")
-        return text if re.fullmatch(r"\w+(\([^()]*\))?", text) else f"({text})"
+        text = sizes.polynomial(size, self.variable)
+        return text if re.fullmatch(r"(\w+->)?\w+(\([^()]*\))?", text) else f"({text})"
 
     def index(self, terms: Iterable[tuple[str, Size]], offset: Size = 0) -> str:
         """The sum of an offset and of indices times their strides."""

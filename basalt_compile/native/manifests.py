@@ -54,7 +54,8 @@ class Workspace(NamedTuple):
 
     def bytes(self, dims: Mapping[str, int]) -> int:
         """Its size for these dimensions."""
-        lengths = {size: sizes.evaluate(size, dims) for size in {size for size, _ in self.temporaries}}
+        value_of = sizes.evaluator(dims)
+        lengths = {size: max(value_of(size), 0) for size in {size for size, _ in self.temporaries}}
         ends: list[int] = []
         for size, below in self.temporaries:
             end = max((ends[other] for other in below), default=0) + lengths[size]
@@ -68,6 +69,7 @@ class Manifest:
 
     entry: str  # the library's, in the cache
     dimensions: Sequence[str]
+    found: Sequence[tuple[str, Size | None]]  # the sizes that depend on data, in their order, each with any bound
     requirements: Sequence[Requirement]
     checks: Sequence[tuple[int, str]]  # the code and the message of each
     outputs: Sequence[tuple[Shape, DType]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,20 +60,28 @@ class Recorder:
         self._traces: deque[Array] = deque(maxlen=TRACED_CALLS)
         self._lock = threading.Lock()
 
-    def invoker(self, extent: Extent) -> Callable[[Any, Sequence[Any]], int]:
-        """What takes the place of the runtime's `basalt_call` for one set of dimensions."""
+    def _figures(self, dims: Mapping[str, int]) -> Array:
+        """For each step: its tasks, FLOPs, bytes and elements."""
+        value_of = sizes.evaluator(dims)
         counts = [
-            [sizes.evaluate(size, extent.dims) for size in (step.tasks, step.flops, step.bytes, elements)]
+            [value_of(size) for size in (step.tasks, step.flops, step.bytes, elements)]
             for step, elements in zip(self._steps, self._elements, strict=True)
         ]
-        table = np.array(counts, np.int64).reshape(-1, 4)
-        tasks, work, dims = int(table[:, 0].sum()), table[:, 1:], tuple(extent.dims.items())
+        return np.array(counts, np.int64).reshape(-1, 4).clip(0)
+
+    def invoker(self, extent: Extent) -> Callable[[Any, Sequence[Any]], int]:
+        """What takes the place of the runtime's `basalt_call` for one set of dimensions."""
+        maxima = extent.room.maxima if extent.room else {}
+        table = self._figures({**extent.dims, **maxima})
+        tasks = int(table[:, 0].sum())
 
         def invoke(handle: Any, addresses: Sequence[Any]) -> int:
             events, count = np.empty(tasks, EVENT), ffi.new("int64_t *", tasks)
             status = runtime().basalt_call_profiled(handle, addresses, ffi.from_buffer("struct event[]", events), count)
             if not status:
-                self._keep(_Call(dims, wall_nanoseconds(events[: count[0]], self._phases), work), events[: count[0]])
+                dims = {**extent.dims, **{name: addresses[-1][index] for index, name in enumerate(maxima)}}
+                work, events = (self._figures(dims) if maxima else table)[:, 1:], events[: count[0]]
+                self._keep(_Call(tuple(dims.items()), wall_nanoseconds(events, self._phases), work), events)
             return int(status)
 
         return invoke

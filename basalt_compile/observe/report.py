@@ -32,7 +32,8 @@ def page(
 ) -> str:
     """The HTML. Sizes are for the profile's dimensions, or else for those given, or else for typical ones."""
     routine = program.run
-    dims = profile.dims if profile else dims or dict.fromkeys(routine.dimensions, TYPICAL_DIMENSION)
+    names = [*routine.dimensions, *(finding.name for finding in routine.schedule.computation.found)]
+    dims = profile.dims if profile else {**dict.fromkeys(names, TYPICAL_DIMENSION), **(dims or {})}
     workspace = decimal(routine.schedule.memory.workspace_bytes(dims))
     inputs = routine.schedule.computation.inputs
     facts = {

@@ -36,7 +36,9 @@ def _not_empty(node: Node) -> Iterator[Requirement]:
     x = node.inputs[0]
     if x.dtype != dtypes.BOOL:
         for axis in node.attrs["axes"]:
-            yield Requirement(x.shape[axis], ">=", 1, f"{node.op.name}: axis {axis} of {x.shape} must not be empty")
+            yield Requirement(
+                x.shape[axis], ">=", 1, (f"{node.op.name}: axis {axis} of ", x.shape, " must not be empty")
+            )
 
 
 def _extreme_gradient(g: Node, y: Node, x: Node) -> Node:

@@ -48,6 +48,8 @@ def _computed(
     values, bound = dict(given), {node.serial for node in given}
     order = [x for x in walk.ordered(outputs, stop_at=given) if x not in given and scan.free_variables(x) <= bound]
     for node in order:
+        if node.counts:
+            dims = {**dims, **{name: int(values[name.source]) for name in walk.found_sizes([node])}}
         if node.op is scan.LOOP:
             values |= _loop_results(node, [y for y in order if y.inputs[:1] == (node,)], values, dims, apply)
         elif node not in values:
@@ -55,8 +57,13 @@ def _computed(
     return [values[node] for node in outputs]
 
 
-def evaluate(outputs: Sequence[Node], feeds: Mapping[Node, Any], apply: Apply = apply) -> list[Array]:
-    """The outputs' values in inference, given those of the inputs, or of any other nodes. `apply` gives each node's."""
+def evaluate(
+    outputs: Sequence[Node], feeds: Mapping[Node, Any], apply: Apply = apply, found: Sequence[tuple[str, Node]] = ()
+) -> list[Array]:
+    """The outputs' values in inference, given those of the inputs, or of any other nodes. `apply` gives each node's.
+
+    `found` has the count of each size that depends on data and has been given a plain name.
+    """
     values = {node: np.asarray(value, node.dtype) for node, value in feeds.items()}
     dims = {
         size.name: length
@@ -64,4 +71,6 @@ def evaluate(outputs: Sequence[Node], feeds: Mapping[Node, Any], apply: Apply = 
         for size, length in zip(node.shape, value.shape, strict=True)
         if isinstance(size, Symbolic) and size.name
     }
+    for name, count in found:
+        dims[name] = int(_computed([count], values, dims, apply)[0])
     return _computed(outputs, values, dims, apply)

@@ -193,4 +193,7 @@ def scan(
     for node in Invariants(loop).split([*following, *outputs])[0]:
         if node.op is effects.WITH_UPDATE and free_variables(node.inputs[2]):
             raise UnsupportedError(f"{node.inputs[1].name or 'a state'} cannot update by itself at each step of a loop")
+    for node in walk.ordered([*following, *outputs], stop_at={*initial, *sequences}):
+        if any(map(free_variables, node.counts)):
+            raise UnsupportedError("a size cannot depend on the data of a loop's step: keep the shape, and use where")
     return [FINAL.make(loop, index=index) for index in range(len(initial))], [STACKED.make(loop, y) for y in outputs]

@@ -12,8 +12,8 @@ from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import MAX_TENSOR_BYTES, Node
 from basalt_compile.graph.sizes import Size, Symbolic
-from basalt_compile.ops import arithmetic, assembly, indexing, leaves, views
-from basalt_compile.ops.elementwise import cast, common_dtype
+from basalt_compile.ops import arithmetic, assembly, indexing, leaves, selection, views
+from basalt_compile.ops.elementwise import Operand, as_node, cast, common_dtype
 
 TORCH_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}  # of padding
 
@@ -42,18 +42,45 @@ def slice_range(x: Node, axis: int, start: Size | None, stop: Size | None, step:
 
     first, last = (bound(start, low), bound(stop, high)) if step > 0 else (bound(start, high), bound(stop, low))
     span = last - first if step > 0 else first - last
-    if start is not None and stop is not None:
+    if step > 0 and isinstance(start, int) and isinstance(stop, int) and -MAX_TENSOR_BYTES < stop < 0 <= start:
+        # The same length, in a form that does not nest as layer after layer crops.
+        span = sizes.maximum(length + stop - min(start, MAX_TENSOR_BYTES), 0)
+    elif start is not None and stop is not None:
         span = sizes.maximum(span, 0)
     step = max(-MAX_TENSOR_BYTES, min(step, MAX_TENSOR_BYTES))
     count = sizes.ceil_divide(span, abs(step))
     return views.slice_axis(x, axis, first, count, 1 if count in (0, 1) else step)
 
 
+def slice_by_data(x: Node, axis: int, start: Any, stop: Any, step: int = 1) -> Node:
+    """The same, where a bound may be a tensor of one integer. The result's length then depends on data."""
+    if step == 0:
+        raise ParameterError("a slice's step must not be 0")
+    length, step = x.shape[axis], max(-MAX_TENSOR_BYTES, min(step, MAX_TENSOR_BYTES))
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def bound(index: Any, default: Size) -> Node:
+        if index is None:
+            return leaves.scalar(default, dtypes.INT64)
+        if isinstance(index, Node) and (index.dtype.kind not in "iu" or index.count != 1):
+            raise ParameterError(f"a slice's bound must be one integer, not {index.dtype}{list(index.shape)}")
+        given = views.reshape(as_node(index if isinstance(index, Node) else shapes.as_size(index), dtypes.INT64), ())
+        return arithmetic.clip(arithmetic.where(given < 0, given + length, given), low, high)
+
+    first, last = (bound(start, low), bound(stop, high)) if step > 0 else (bound(start, high), bound(stop, low))
+    steps = arithmetic.maximum(-arithmetic.floor_divide(first - last, step), 0)
+    count = selection.found(steps, "length", sizes.ceil_divide(length, abs(step)))
+    if step == 1 and (start is None or (isinstance(start, int) and start == 0)):
+        return views.slice_axis(x, axis, 0, count)
+    return indexing.GATHER.make(x, leaves.iota(count) * step + first, axis=axis)
+
+
 def _slice_item(x: Node, axis: int, item: slice) -> Node:
-    if any(isinstance(part, Node) for part in (item.start, item.stop, item.step)):
-        raise UnsupportedError("a slice's bounds cannot be tensors, since the shape would depend on data: use take")
+    step = 1 if item.step is None else shapes.as_integer(item.step, "a slice's step")
+    if isinstance(item.start, Node) or isinstance(item.stop, Node):
+        return slice_by_data(x, axis, item.start, item.stop, step)
     start, stop = (None if part is None else shapes.as_size(part) for part in (item.start, item.stop))
-    return slice_range(x, axis, start, stop, 1 if item.step is None else shapes.as_integer(item.step, "a slice's step"))
+    return slice_range(x, axis, start, stop, step)
 
 
 def _pick(x: Node, axis: int, item: Any) -> Node:
@@ -82,19 +109,34 @@ def merged_axes(x: Node, chosen: dict[int, Node], adjacent: bool) -> tuple[Node,
 
 
 def _gather_axes(x: Node, chosen: dict[int, Node], adjacent: bool) -> Node:
-    if any(indices.dtype == dtypes.BOOL for indices in chosen.values()):
-        raise UnsupportedError("indexing by a mask gives a shape that depends on data: use where")
     if len(chosen) == 1:
         ((axis, indices),) = chosen.items()
+        if indices.op is selection.POSITIONS and indices.inputs[0].count == x.shape[axis]:  # none is out of range
+            return indexing.GATHER.make(x, indices, axis=axis)
         return indexing.take(x, indices, axis)
     merged, places, axis = merged_axes(x, chosen, adjacent)
     return indexing.GATHER.make(merged, places, axis=axis)
 
 
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Node) and item.dtype == dtypes.BOOL
+
+
+def _axes_taken(item: Any) -> int:
+    return 0 if item is None or item is Ellipsis else item.rank if _is_mask(item) else 1
+
+
+def _under_mask(x: Node, axis: int, mask: Node) -> Node:
+    """`x` with the axes that a mask covers merged into one."""
+    before, after = x.shape[:axis], x.shape[axis + mask.rank :]
+    x = views.assume_shape(x, (*before, *mask.shape, *after), "indexing by a mask")
+    return views.reshape(x, (*before, mask.count, *after))
+
+
 def getitem(x: Node, key: Any) -> Node:
-    """x[key], where the key holds integers, slices, None, an ellipsis and integer tensors."""
+    """x[key], where the key holds integers, slices, None, an ellipsis, integer tensors and masks."""
     items = list(key) if isinstance(key, tuple) else [key]
-    used = sum(item is not None and item is not Ellipsis for item in items)
+    used = sum(map(_axes_taken, items))
     if used > x.rank or sum(item is Ellipsis for item in items) > 1:
         raise ShapeError(f"{x.describe('the tensor')}, so it takes at most {x.rank} indices and one ellipsis")
     advanced = any(isinstance(item, Node) for item in items)
@@ -103,12 +145,15 @@ def getitem(x: Node, key: Any) -> Node:
     axis = 0
     for place, item in enumerate(items):
         if item is Ellipsis:
-            axis += len(x.shape) - axis - sum(later is not None for later in items[place + 1 :])
+            axis += len(x.shape) - axis - sum(map(_axes_taken, items[place + 1 :]))
             continue
         if item is None:
             x = views.expand_dims(x, axis)
         elif isinstance(item, slice):
             x = _slice_item(x, axis, item)
+        elif _is_mask(item):
+            x, chosen[axis] = _under_mask(x, axis, item), selection.true_positions(item)
+            places.append(place)
         elif advanced:
             chosen[axis] = item if isinstance(item, Node) else leaves.scalar(shapes.as_size(item), dtypes.INT64)
             places.append(place)
@@ -182,11 +227,14 @@ def tile(x: Node, reps: Any) -> Node:
     return views.reshape(repeated, [count * length for count, length in pairs])
 
 
-def repeat(x: Node, repeats: Size, axis: int | None = None) -> Node:
-    """Each element repeated along an axis; with no axis, of the flattened tensor."""
+def repeat(x: Node, repeats: Operand, axis: int | None = None) -> Node:
+    """Each element repeated along an axis; with no axis, of the flattened tensor. A tensor gives each its count."""
     if axis is None:
         x, axis = views.reshape(x, (x.count,)), 0
-    axis, count = shapes.as_axis(axis, x.rank, "repeat"), shapes.as_size(repeats)
+    axis = shapes.as_axis(axis, x.rank, "repeat")
+    if isinstance(repeats, Node):
+        return indexing.GATHER.make(x, selection.repeated_positions(repeats, x.shape[axis]), axis=axis)
+    count = shapes.as_size(repeats)
     if isinstance(count, int) and count < 0:
         raise ParameterError(f"repeat: the number of repeats must not be negative, but is {count}")
     repeated = views.broadcast_to(views.expand_dims(x, axis + 1), shapes.replaced(x.shape, axis, x.shape[axis], count))
@@ -194,14 +242,18 @@ def repeat(x: Node, repeats: Size, axis: int | None = None) -> Node:
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, *, dtype: Any = None) -> Node:
-    """Evenly spaced values in [start, stop). The bounds may be named dimensions."""
+    """Evenly spaced values in [start, stop). The bounds may be named dimensions, or tensors of one number."""
     start, stop = (
         shapes.as_size(end) if isinstance(end, str) else end for end in ((0, start) if stop is None else (start, stop))
     )
     if step == 0:
         raise ParameterError("arange: the step must not be 0")
     if any(isinstance(value, Node) for value in (start, stop, step)):
-        raise UnsupportedError("arange: the bounds cannot be tensors, since the shape would depend on data")
+        common = common_dtype([start, stop, step])
+        wide = dtypes.FLOAT64 if dtypes.is_float(common) else dtypes.INT64
+        first, last, gap = (views.reshape(as_node(value, wide), ()) for value in (start, stop, step))
+        values = leaves.iota(selection.steps_between(first, last, gap), wide) * gap + first
+        return cast(values, common if dtype is None else dtype)
     if dtypes.is_float(common_dtype([start, stop, step])):
         if any(isinstance(value, Symbolic) for value in (start, stop, step)):
             raise UnsupportedError("arange: with a named dimension, use whole numbers, and scale the result")

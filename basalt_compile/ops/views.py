@@ -37,12 +37,16 @@ class Assembly(Op):
 
 
 def _same_count(node: Node) -> Iterator[Requirement]:
-    yield Requirement(node.inputs[0].count, "==", node.count, f"reshape: {node.inputs[0].shape} to {node.shape}")
+    yield Requirement(
+        node.inputs[0].count, "==", node.count, ("reshape: ", node.inputs[0].shape, " cannot become ", node.shape)
+    )
 
 
 def _same_sizes(node: Node) -> Iterator[Requirement]:
     for had, wanted in zip(node.inputs[0].shape, node.shape, strict=True):
-        yield Requirement(had, "==", wanted, f"{node.attrs['reason']}: {node.inputs[0].shape} must be {node.shape}")
+        yield Requirement(
+            had, "==", wanted, (node.attrs["reason"], ": ", node.inputs[0].shape, " must be ", node.shape)
+        )
 
 
 def _slice_in_range(node: Node) -> Iterator[Requirement]:
@@ -50,7 +54,7 @@ def _slice_in_range(node: Node) -> Iterator[Requirement]:
     last, size = start + (length - 1) * step, node.inputs[0].shape[axis]
     low, high = (start, last) if step > 0 else (last, start)
     present = sizes.minimum(length, 1)  # an empty slice may start anywhere
-    reason = f"an index is out of range for axis {axis} of {node.inputs[0].shape}"
+    reason = (f"an index is out of range for axis {axis} of ", node.inputs[0].shape)
     yield Requirement(low * present, ">=", 0, reason)
     yield Requirement(size * present, ">=", (high + 1) * present, reason)
 

@@ -70,7 +70,9 @@ class Window:
     def require(self, sides: Shape, op: str) -> Iterator[Requirement]:
         """That a window fits in the padded sides."""
         for side, span in zip(sides, self.spans, strict=True):
-            yield Requirement(side, ">=", span, f"{op}: a window of {self.spans} must fit in the padded input, {sides}")
+            yield Requirement(
+                side, ">=", span, (f"{op}: a window of {self.spans} must fit in the padded input, ", sides)
+            )
 
 
 def per_axis(value: Any, rank: int, what: str) -> Steps:

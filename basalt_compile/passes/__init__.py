@@ -68,7 +68,8 @@ OPTIONAL = (
 
 def _verify(before: Computation, after: Computation, name: str) -> None:
     for old, new in zip(before.outputs, after.outputs, strict=True):
-        assert (old.shape, old.dtype) == (new.shape, new.dtype), f"{name} turned {old} into {new}"
+        alike = old.rank == new.rank if len(after.found) > len(before.found) else old.shape == new.shape  # just named
+        assert (alike, old.dtype) == (True, new.dtype), f"{name} turned {old} into {new}"
     for variable, value in after.updates:
         assert (variable.shape, variable.dtype) == (value.shape, value.dtype), f"{name} updates {variable} with {value}"
     for node in walk.ordered(after.roots):

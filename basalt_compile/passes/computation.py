@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Requirement
+from basalt_compile.graph.sizes import Size
 from basalt_compile.targets import Target
 
 
@@ -21,6 +22,15 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A named dimension that a call finds out: the value of a rank-0 int64, which needs only earlier ones."""
+
+    name: str
+    count: Node
+    most: Size | None
+
+
+@dataclass(frozen=True)
 class Computation:
     """Outputs, and the next values of some variables, from inputs and the variables' present values."""
 
@@ -29,11 +39,13 @@ class Computation:
     updates: tuple[tuple[Node, Node], ...] = ()
     checks: tuple[Check, ...] = ()
     requirements: tuple[Requirement, ...] = ()
+    found: tuple[Finding, ...] = ()
 
     @property
     def roots(self) -> list[Node]:
         """The values that a call must compute."""
-        return [*self.outputs, *(value for _, value in self.updates), *(check.holds for check in self.checks)]
+        values, checks = (value for _, value in self.updates), (check.holds for check in self.checks)
+        return [*self.outputs, *values, *checks, *(finding.count for finding in self.found)]
 
     def with_roots(self, roots: Sequence[Node]) -> Computation:
         """The computation with other nodes in the places of `roots`."""
@@ -43,6 +55,7 @@ class Computation:
             outputs=tuple(next(new) for _ in self.outputs),
             updates=tuple((variable, next(new)) for variable, _ in self.updates),
             checks=tuple(replace(check, holds=next(new)) for check in self.checks),
+            found=tuple(replace(finding, count=next(new)) for finding in self.found),
         )
 
     def rewritten(self, rule: Callable[[Node], Node]) -> Computation:

@@ -44,4 +44,6 @@ def separate_results(computation: Computation, options: Options) -> Computation:
             source = assembly.copy(root, tag=index)
         taken.add(source)
         roots[index] = source if source.shape == root.shape else views.RESHAPE.make(source, shape=root.shape)
+    for index in range(len(roots) - len(computation.found), len(roots)):  # each ends a stage, so it needs a kernel
+        roots[index] = assembly.copy(roots[index], tag=index)
     return computation.with_roots(roots)

@@ -13,6 +13,7 @@ from basalt_compile.ops import effects
 from basalt_compile.ops.composite import Composite
 from basalt_compile.passes.computation import Check, Computation, Options
 from basalt_compile.passes.loops import lift_guards
+from basalt_compile.passes.sizes import name_sizes, nearest_layers
 
 
 def choose_mode(roots: Sequence[Node], training: bool) -> list[Node]:
@@ -27,27 +28,29 @@ def choose_mode(roots: Sequence[Node], training: bool) -> list[Node]:
     return walk.rewrite(roots, rule)
 
 
-def _requirements(nodes: Sequence[Node]) -> Iterator[Requirement]:
+def _requirements(nodes: Sequence[Node]) -> Iterator[tuple[Node, Requirement]]:
     for node in nodes:
-        yield from node.op.requires(node) if node.op.requires else ()
-    for size in dict.fromkeys(size for node in nodes for size in node.shape if not isinstance(size, int)):
-        yield Requirement(size, ">=", 0, "a size must not be negative")
+        yield from ((node, requirement) for requirement in (node.op.requires(node) if node.op.requires else ()))
+    first = {size: node for node in reversed(nodes) for size in node.shape if not isinstance(size, int)}
+    for size, node in reversed(first.items()):
+        yield node, Requirement(size, ">=", 0, (f"{node.op.name}: the shape would be ", node.shape))
 
 
 def _unproved(nodes: Sequence[Node]) -> tuple[Requirement, ...]:
-    kept: dict[tuple[sizes.Size, str], Requirement] = {}
-    for requirement in _requirements(nodes):
+    kept: dict[tuple[sizes.Size, str], tuple[Node, Requirement]] = {}
+    for node, requirement in _requirements(nodes):
         excess = requirement.left - requirement.right
         if excess == 0 or (requirement.relation == ">=" and sizes.never_negative(excess)):
             continue
         if isinstance(excess, int):
             raise ShapeError(requirement.reason)
-        kept.setdefault((excess, requirement.relation), requirement)
-    return tuple(kept.values())
+        kept.setdefault((excess, requirement.relation), (node, requirement))
+    layers = nearest_layers(nodes) if kept else {}
+    return tuple(replace(requirement, layer=layers[node]) for node, requirement in kept.values())
 
 
 def collect_effects(computation: Computation, options: Options) -> Computation:
-    """Move guards and updates out of the graph, and list what must hold of the sizes."""
+    """Move guards and updates out of the graph, name the sizes that depend on data, and list what must hold."""
     checks: list[Check] = []
     updates: dict[Node, list[Node]] = {}
 
@@ -74,12 +77,13 @@ def collect_effects(computation: Computation, options: Options) -> Computation:
         for step in later:
             (value,) = walk.substitute([step], {variable: value})
         chained.append((variable, value))
-    return replace(
+    plain = replace(
         plain,
         updates=(*plain.updates, *chained),
         checks=tuple(dict.fromkeys([*checks, *plain.checks])),  # a bad index is named before the loss that it spoils
-        requirements=_unproved(walk.ordered([*computation.inputs, *computation.roots])),
     )
+    plain = name_sizes(plain)
+    return replace(plain, requirements=_unproved(walk.ordered([*plain.inputs, *plain.roots])))
 
 
 def expand_composites(computation: Computation, options: Options) -> Computation:

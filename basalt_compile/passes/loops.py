@@ -61,7 +61,7 @@ def lift_guards(computation: Computation) -> Computation:
         operands = [new[x] for x in node.inputs]
         counted = node.inputs[:1] if node.op is STACKED else node.inputs
         waiting = list(dict.fromkeys(check for x in counted for check in beneath[x]))
-        new[node] = node.with_inputs(operands)
+        new[node] = walk.rebuilt(node, new)
         if node.op is effects.GUARD and free_variables(operands[1]):
             new[node] = operands[0]
             waiting.append(Check(operands[1], **node.attrs))

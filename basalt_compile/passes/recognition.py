@@ -172,7 +172,7 @@ def recognise_attention(roots: Sequence[Node]) -> list[Node]:
     new: dict[Node, Node] = {}
     old: dict[Node, Node] = {}
     for node in order:
-        made = node.with_inputs([new[x] for x in node.inputs])
+        made = walk.rebuilt(node, new)
         with contextlib.suppress(ShapeError):
             if _is_stack_of_products(made) and (found := _attention(made)):
                 inside = {old[x] for x in found[1]}

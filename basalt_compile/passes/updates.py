@@ -145,8 +145,11 @@ def update_in_place(computation: Computation, options: Options) -> Computation:
     accesses = Accesses()
     writes: dict[Node, tuple[Node, _Write]] = {}  # by their results
     wholes: dict[Node, _Write] = {}
+    counted = set(walk.ordered(finding.count for finding in computation.found))
     for variable, value in computation.updates:
         found = _writes(variable, value, accesses)
+        if any(write.result in counted for _, write in found):  # a call may have to start again once it has a size
+            continue
         writes |= {write.result: (variable, write) for _, write in found}
         wholes |= dict(found)
     if not writes:

@@ -71,7 +71,7 @@ def fold_norms(
     new: dict[Node, Node] = {}
     for node in order:
         if (fold := folds.get(node)) is None:
-            new[node] = node.with_inputs([new[x] for x in node.inputs])
+            new[node] = walk.rebuilt(node, new)
             continue
         layer, weight = fold.layer, values[fold.layer.weight]
         factor = values[fold.factor].reshape(

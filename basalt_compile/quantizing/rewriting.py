@@ -103,7 +103,7 @@ def rewritten(
             operands[0] = round_rows(operands[0])
         elif node in kept or node.op is effects.WITH_UPDATE:
             operands = [version(x, exact) for x in node.inputs]
-        new[node] = made = node.with_inputs(operands)
+        new[node] = made = walk.rebuilt(node, new, operands)
         if node in ranges:
             exact[node], rounded[node] = made, _rounded(made, ranges[node], finite[made])
             new[node] = made if node.op.family is Family.LEAF else rounded[node]

@@ -19,8 +19,9 @@ from basalt_compile.schedule.chains import SLOTS, Chain
 from basalt_compile.schedule.groups import Group
 from basalt_compile.schedule.homes import External, Home, Slotted
 from basalt_compile.schedule.loops import Wiring, wire
-from basalt_compile.schedule.memory import MemoryPlan, Temporary, plan_memory
+from basalt_compile.schedule.memory import MemoryPlan, Temporary
 from basalt_compile.schedule.rolling import in_least_memory
+from basalt_compile.schedule.stages import plan_stages
 from basalt_compile.schedule.windows import place_windows
 
 __all__ = ["External", "Home", "Repetition", "Schedule", "schedule"]
@@ -37,6 +38,7 @@ class Schedule:
     phases: Sequence[Sequence[Group]]
     homes: Mapping[Node, Home]
     checks: Sequence[tuple[int, Access]]  # for each check, how many phases come before it, and where its result is
+    counts: Sequence[tuple[int, Access]]  # the same for each size that the call finds
     loops: Mapping[Group, Repetition]
     chains: Mapping[Group, Chain]  # the chain that each is a link of
     memory: MemoryPlan  # it covers the steps of loops too, whose own plans are empty
@@ -115,8 +117,9 @@ def _arrange(
 ) -> tuple[Schedule, list[Temporary], int]:
     """A schedule with no memory plan, its temporaries, and when it ends. Time counts the phases of loops once."""
     accesses = Accesses()
-    groups = fusion.fuse(computation.roots, "fuse" not in options.skipped)
-    results = [accesses[check.holds] for check in computation.checks]
+    counts = [finding.count for finding in computation.found]
+    groups = fusion.fuse(computation.roots, "fuse" not in options.skipped, counts)
+    results = [accesses[node] for node in (*(check.holds for check in computation.checks), *counts)]
     updates = {variable: accesses[value].source for variable, value in computation.updates if variable.count != 0}
     graph, stored, awaited = order.order_updates(groups, updates, [access.source for access in results])
     given = [*computation.inputs, *(accesses[output].source for output in computation.outputs)]
@@ -125,6 +128,7 @@ def _arrange(
     chains = {link.group: chain for chain in found for link in chain.links}
 
     ready = {member.node: index + 1 for index, phase in enumerate(phases) for group in phase for member in group.stored}
+    assert all(ready[x.waits] <= at for at, phase in enumerate(phases) for x in phase if x.waits), "a size comes late"
     checks = [
         (max(ready.get(node, 0) for node in nodes), access) for nodes, access in zip(awaited, results, strict=True)
     ]
@@ -137,7 +141,8 @@ def _arrange(
             )
     _place_temporaries(phases, homes, checks, "reuse_in_place" not in options.skipped)
     loops: dict[Group, Repetition] = {}
-    arranged = Schedule(computation, phases, homes, checks, loops, chains, MemoryPlan({}))
+    tests = len(computation.checks)
+    arranged = Schedule(computation, phases, homes, checks[:tests], checks[tests:], loops, chains, MemoryPlan({}))
 
     begins, inner = [start], []
     for group, *_ in phases:
@@ -161,4 +166,4 @@ def schedule(computation: Computation, options: Options) -> Schedule:
     """Fuse, order and place a lowered computation."""
     arrays = [External("arrays", index) for index in range(len(computation.inputs) + len(computation.outputs))]
     arranged, temporaries, _ = _arrange(computation, options, arrays, 0, 0)
-    return replace(arranged, memory=plan_memory(temporaries))
+    return replace(arranged, memory=plan_stages(temporaries, [finding.name for finding in computation.found]))

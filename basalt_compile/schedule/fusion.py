@@ -11,16 +11,18 @@ from basalt_compile.graph import sizes, walk
 from basalt_compile.graph.layout import axes_between
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.ops import lowered
 from basalt_compile.ops.activations import gelu_slope
 from basalt_compile.ops.lowered import NARROW
 from basalt_compile.passes.access import Access, Accesses
 from basalt_compile.schedule.groups import Geometry, Group, Member, groups_of
+from basalt_compile.schedule.stages import awaited
 
 MAX_MEMBERS = 64  # keeps a kernel readable, in registers, and quick to compile
 
 
 def dependencies(groups: Sequence[Group]) -> nx.DiGraph[Group]:
-    """The groups, with an edge to each from those whose results it reads."""
+    """The groups, with an edge to each from those whose results it reads or waits for."""
     writers = defaultdict(list)
     for group in groups:
         for member in group.members:
@@ -28,6 +30,7 @@ def dependencies(groups: Sequence[Group]) -> nx.DiGraph[Group]:
     graph: nx.DiGraph[Group] = nx.DiGraph()
     graph.add_nodes_from(groups)
     graph.add_edges_from((writer, group) for group in groups for x in group.loads() for writer in writers[x.source])
+    graph.add_edges_from((writer, group) for group in groups if group.waits for writer in writers[group.waits])
     return graph
 
 
@@ -54,10 +57,14 @@ def _stays_in_registers(access: Access, geometry: Geometry | None) -> bool:
 
 
 class _Fuser:
-    def __init__(self, roots: Sequence[Node]) -> None:
+    def __init__(self, roots: Sequence[Node], counts: Sequence[Node]) -> None:
         accesses = Accesses()
         self.results = {accesses[root].source for root in roots}
         self.singles = [group for node in walk.ordered(roots) for group in groups_of(node, accesses)]
+        if counts:
+            waits = awaited(roots, counts)
+            for group in self.singles:
+                group.waits = waits[lowered.producer(group.members[0].node)]
         self.group_of = {member: group for group in self.singles for member in group.members}
         self.position = {member: index for index, member in enumerate(self.group_of)}
         self.readers: dict[Node, list[Member]] = defaultdict(list)
@@ -74,6 +81,8 @@ class _Fuser:
         both = (producer, consumer)
         geometry, contraction = producer.geometry or consumer.geometry, producer.contraction or consumer.contraction
         if producer.closed or consumer.closed or len(producer.members) + len(consumer.members) > MAX_MEMBERS:
+            return False
+        if producer.waits is not consumer.waits:
             return False
         if (producer.contraction and consumer.contraction) or (contraction and geometry):
             return False
@@ -158,9 +167,9 @@ class _Fuser:
         return self.groups
 
 
-def fuse(roots: Sequence[Node], enabled: bool = True) -> list[Group]:
-    """The kernels that compute the roots."""
-    fuser = _Fuser(roots)
+def fuse(roots: Sequence[Node], enabled: bool = True, counts: Sequence[Node] = ()) -> list[Group]:
+    """The kernels that compute the roots. `counts` are those of them that give sizes, in their order."""
+    fuser = _Fuser(roots, counts)
     if enabled:
         fuser.join_sole_consumers()
         # Rows first: a chain along rows stays in L1, which is worth more than sharing a pass with a sum down columns.

@@ -66,6 +66,7 @@ class Group:
     contraction: Member | None = None
     closed: bool = False  # nothing may join it
     stored: list[Member] = field(default_factory=list)  # the members whose values go to memory
+    waits: Node | None = None  # for the last size that must be found before it runs; see stages.py
 
     @property
     def body(self) -> ClosedBody | None:

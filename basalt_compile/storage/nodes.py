@@ -15,7 +15,7 @@ from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import OPS, Node
 from basalt_compile.graph.rules import MAX_TERMS, RECORDS, DamageError, expect
-from basalt_compile.graph.sizes import Atom, Clamped, Quotient, Size, Symbolic
+from basalt_compile.graph.sizes import Atom, Clamped, Found, Quotient, Size, Symbolic
 from basalt_compile.graph.validation import MAX_NODES
 from basalt_compile.native.context import Context
 from basalt_compile.native.variable import Variable, read_all
@@ -67,6 +67,8 @@ class Writer:
         return str(len(self._sources) - 1)
 
     def _atom(self, atom: Atom) -> Any:
+        if isinstance(atom, Found):
+            return {"found": [self.nodes([atom.source])[0], atom.label, self._value(atom.most)]}
         if isinstance(atom, Quotient):
             return {"quotient": [self._value(atom.dividend), self._value(atom.divisor)]}
         return {"clamped": self._value(atom.size)} if isinstance(atom, Clamped) else atom
@@ -154,6 +156,10 @@ class Reader:
                 size: Size = sizes.named(atom)
             case {"quotient": [dividend, divisor]}:
                 size = sizes.floor_divide(self._size(dividend), self._size(divisor))
+            case {"found": [number, str(label), most]} if label:
+                source = numbered(self._nodes, number)
+                expect((source.shape, source.dtype) == ((), dtypes.INT64), f"{source} is not a count")
+                size = sizes.named(Found(source, label, None if most is None else self._size(most)))
             case {"clamped": inner}:
                 size = sizes.maximum(self._size(inner), 0)
             case _:

@@ -125,6 +125,8 @@ SCALAR_CASES = [
     *cases("a.any(0); a.all(1); a.sum(); a @ a.T; a + a * a; a.argmax(1); bc.sort(a)", (4, 3), dtype="bool"),
     *cases("a[[2, 0, -1, 2]]; a[:, np.array([[1, 1], [18, -19]])]; a[[0, 1], [3, 3]]; bc.pad(a, 2, 'reflect')", NAMED),
     *cases("bc.cumsum(a, 0); bc.cumsum(a); bc.sort(a, 0); bc.top_k(a, 3)[0]; bc.einsum('ii', a[:5, :5])", NAMED),
+    *cases("a[a > 0].sum(); bc.repeat(a, a[:, 0] > 0, 0).sum(0); bc.unique(a > 1, axis=1).sum(1)", NAMED),
+    *cases("bc.non_max_suppression(a[:, :4], a[:, 4], 0.1); bc.unique(a); bc.nonzero(a)[1]", NAMED, special=True),
     *cases("bc.argsort(a); bc.top_k(a, 9)[1]; bc.top_k(a, 9, largest=False)[1]", ROW, special=True),
     *cases(calls("lift(ops.indexing.scatter)(a, np.array([1, -1, 1]), b, 0, '{}')", "set add"), (4, 70), (3, 70)),
     *cases(

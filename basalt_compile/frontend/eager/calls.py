@@ -11,7 +11,7 @@ from basalt_compile.errors import BasaltError
 from basalt_compile.frontend.eager import forms, tracing
 from basalt_compile.frontend.eager.forms import Spec
 from basalt_compile.frontend.eager.tracing import Trace
-from basalt_compile.graph import sizes
+from basalt_compile.graph import sizes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.ops import slicing
 from basalt_compile.ops.effects import Switch
@@ -28,9 +28,10 @@ class Argument:
 
 
 def tensors_in(arguments: Iterable[Any]) -> list[Any]:
-    """The tensors among some arguments, and in those that are lists or tuples."""
+    """The tensors among some arguments, and in those that are lists or tuples, and in slices."""
     flat = (item for value in arguments for item in (value if isinstance(value, list | tuple) else (value,)))
-    return [item for item in flat if isinstance(item, Argument)]
+    parts = (part for item in flat for part in ((item.start, item.stop) if isinstance(item, slice) else (item,)))
+    return [part for part in parts if isinstance(part, Argument)]
 
 
 def holds_tensors(value: Any) -> bool:
@@ -43,6 +44,8 @@ def called(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
     rest = iter(nodes)
 
     def one(value: Any) -> Any:
+        if isinstance(value, slice):
+            return slice(one(value.start), one(value.stop), sizes.plain(value.step))
         return next(rest) if isinstance(value, Argument) else sizes.plain(value)
 
     def replaced(value: Any) -> Any:
@@ -74,7 +77,23 @@ def _signature(value: Any) -> Any:
     raise TypeError
 
 
-def traced(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], pure: bool) -> Any:
+def _settled(nodes: Sequence[Node], stand_ins: Sequence[Node], read: Callable[[Trace], int]) -> list[Node]:
+    """The nodes with each size that depends on data read now, where it can be."""
+    dims: dict[str, int] = {}
+    for name in walk.found_sizes(walk.ordered(nodes)):
+        (count,) = walk.substitute([name.source], {}, dims)
+        if not tracing.needs_input(count, stand_ins):
+            dims[name] = read(Trace(count, stand_ins))
+    return walk.substitute(nodes, {}, dims) if dims else list(nodes)
+
+
+def traced(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    pure: bool,
+    read: Callable[[Trace], int],
+) -> Any:
     """The result of a call on readable tensors, with a `Trace` in the place of each node; None if it has no trace."""
     try:
         key = (function, *map(_signature, args), *kwargs, *map(_signature, kwargs.values())) if pure else None
@@ -89,6 +108,8 @@ def traced(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
         return None  # with the real nodes the call either succeeds, or names them in its error
     nodes: list[Node] = []
     mapped(result, Node, nodes.append)
+    if (settled := _settled(nodes, stand_ins, read)) != nodes:
+        result, nodes, key = mapped(result, Node, dict(zip(nodes, settled, strict=True)).__getitem__), settled, None
     if any(tracing.needs_input(node, stand_ins) for node in nodes):
         return None
     sliced = function is slicing.getitem
