@@ -110,9 +110,9 @@ def test_if_minds_only_the_indices_of_the_branch_that_is_taken():
         function([True], x, 9)
 
 
-def test_if_with_branches_of_two_shapes_needs_its_condition():
+def test_if_with_branches_of_two_ranks_needs_its_condition():
     model = parsed("""(bool c, float[3] x) => (float[n] y) {
-        y = If(c) <then_branch = yes () => (float[6] a) { a = Concat<axis = 0>(x, x) },
+        y = If(c) <then_branch = yes () => (float a) { a = ReduceSum<keepdims = 0>(x) },
                    else_branch = no () => (float[3] b) { b = Neg(x) }>
     }""")
     with pytest.raises(bc.UnsupportedError, match="'c': bind them with constants="):

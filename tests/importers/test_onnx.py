@@ -92,32 +92,32 @@ def test_sizes_pass_through_floats_comparisons_and_ranges():
         assert function(np.zeros(n)).tolist() == [list(range(n // 2))] * n
 
 
-TWO_SHAPES = "(float[6] x, int64[2] a, int64[1] b) => (float y, float z) { y = Reshape(x, a)  z = Tile(x, b) }"
+TWO_SHAPES = "(float[6] x, int64[2] a, int64[1] b) => (float y, float z) { y = Unsqueeze(x, a)  z = ReduceSum(x, b) }"
 
 
-def test_inputs_that_decide_a_shape_are_named_and_bound():
+def test_inputs_that_decide_axes_are_named_and_bound():
     with pytest.raises(bc.UnsupportedError, match=r"(?s)(?=.*'a')(?=.*'b').*constants="):
         bc.from_onnx(model(TWO_SHAPES))
-    graph = bc.from_onnx(model(TWO_SHAPES), constants={"a": [2, 3], "b": [2]})
-    assert ([x.name for x in graph.inputs], [y.shape for y in graph.outputs]) == (["x"], [(2, 3), (12,)])
+    graph = bc.from_onnx(model(TWO_SHAPES), constants={"a": [0, 2], "b": [0]})
+    assert ([x.name for x in graph.inputs], [y.shape for y in graph.outputs]) == (["x"], [(1, 6, 1), (1,)])
     with pytest.raises(bc.ShapeError, match="'a'"):
         bc.from_onnx(model(TWO_SHAPES), constants={"a": [6], "b": [2]})
 
 
 def test_the_backend_binds_anew_on_each_run_and_only_what_it_must():
     prepared, x = onnx_backend.prepare(model(TWO_SHAPES)), np.arange(6, dtype="f4")
-    for shape in ([2, 3], [3, 2]):
-        np.testing.assert_array_equal(prepared.run([x, np.array(shape), np.array([1])])["y"], x.reshape(shape))
+    for axes in ((0, 1), (1, 2)):
+        np.testing.assert_array_equal(prepared.run([x, np.array(axes), np.array([0])])["y"], np.expand_dims(x, axes))
     assert prepared._bound == {"a", "b"}
     assert onnx_backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), [x])[0].tolist() == (-x).tolist()
-    assert not onnx_backend.is_compatible(model("(float[2] x) => (int64 y) { y = NonZero(x) }"))
+    assert not onnx_backend.is_compatible(model("(float[2] x) => (int64 y) { y = local.Odd(x) }"))
 
 
 def test_one_error_lists_every_missing_operator():
-    text = "(float[2] x) => (float y) { [one] a = local.Odd(x)  [two] b = NonZero(a)  [three] y = local.Odder(b) }"
+    text = "(float[2] x) => (float y) { [one] a = local.Odd(x)  [two] b = ImageDecoder(a)  [three] y = local.Odder(b) }"
     with pytest.raises(bc.UnsupportedError) as caught:
         bc.from_onnx(model(text))
-    for words in ("Odd (node 'one')", "NonZero (node 'two')", "Odder (node 'three')"):
+    for words in ("Odd (node 'one')", "ImageDecoder (node 'two')", "Odder (node 'three')"):
         assert str(caught.value).count(words) == 1
 
 

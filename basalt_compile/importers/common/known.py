@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import UnsupportedError
-from basalt_compile.graph import dtypes, shapes, sizes, walk
+from basalt_compile.graph import dtypes, shapes, sizes, validation, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.graph.sizes import Size, Symbolic
-from basalt_compile.ops import assembly, effects, indexing, leaves, reductions, reference, views
-from basalt_compile.ops.elementwise import CAST
+from basalt_compile.ops import assembly, effects, indexing, leaves, reductions, reference, selection, views
+from basalt_compile.ops.elementwise import CAST, cast
 
 MAX_FOLDED = 64  # elements; shapes and lists of pads are this small, and anything larger is left to the compiler
 MAX_DENOMINATOR = 1024  # sizes times such fractions are exact in float32
@@ -186,7 +186,7 @@ def not_known(node: Node, what: str) -> NotKnownError:
     """The error for a node whose value is needed, which says what would make it known."""
     nodes = walk.ordered([node])
     inputs = [str(leaf.name) for leaf in nodes if leaf.op is leaves.INPUT]
-    dims = () if inputs else walk.dimension_names(nodes)
+    dims = () if inputs else validation.given_dimensions(nodes)
     if inputs:
         cause = f"the values of {', '.join(map(repr, inputs))}{BIND_THEM}"
     elif dims:
@@ -217,6 +217,49 @@ def size_list(node: Node, what: str) -> list[Size]:
     if any(isinstance(element, _Ratio) for element in elements):
         raise not_known(node, what)
     return [element if isinstance(element, Symbolic) else int(element) for element in elements]
+
+
+def _scalars(node: Node, done: dict[Node, Array]) -> Array:
+    """A short tensor as an array of rank-0 nodes, each of which reads only what its own element needs."""
+    if node not in done:
+        short = all(isinstance(x.count, int) and x.count <= MAX_FOLDED for x in node.inputs)
+        apart = short and not walk.dimension_names([node]) and value(node) is None
+        if apart and node.op.reference and (node.op.family is Family.VIEW or node.op is assembly.CONCATENATE):
+            result = node.op.reference(*(_scalars(x, done) for x in node.inputs), **node.attrs)
+        elif apart and node.op.family is Family.ELEMENTWISE and node.count != 1:
+            each = np.broadcast_arrays(*(_scalars(x, done) for x in node.inputs))
+            result = [node.with_inputs(operands) for operands in zip(*(array.flat for array in each), strict=True)]
+        else:
+            flat = views.reshape(node, (node.count,))
+            parts = [views.slice_axis(flat, 0, at, 1) for at in range(fixed(node.count, "the number of values"))]
+            result = [views.reshape(node if node.count == 1 else part, ()) for part in parts]
+        done[node] = np.array(result, object).reshape([fixed(size, "the number of values") for size in node.shape])
+    return done[node]
+
+
+def sizes_or_data(node: Node, what: str) -> list[Size | Node]:
+    """The node's elements: as sizes where they are known, and otherwise as int64 nodes of rank 0."""
+
+    def element(scalar: Node) -> Size | Node:
+        try:
+            return size_list(scalar, what)[0]
+        except NotKnownError:
+            return cast(scalar, dtypes.INT64)
+
+    try:
+        return list(size_list(node, what))
+    except NotKnownError:
+        return [element(scalar) for scalar in _scalars(node, {}).flat]
+
+
+def length(element: Size | Node) -> Size:
+    """One of those as a size, which a call finds out if it must."""
+    return selection.found(element, "length") if isinstance(element, Node) else element
+
+
+def lengths(node: Node, what: str) -> list[Size]:
+    """The node's elements as sizes, which may depend on data. Those that do must not be negative."""
+    return [length(element) for element in sizes_or_data(node, what)]
 
 
 def fixed(size: Size, what: str) -> int:

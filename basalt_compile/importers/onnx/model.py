@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from basalt_compile.errors import ShapeError, UnsupportedError
+from basalt_compile.errors import BasaltError, ShapeError, UnsupportedError
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.leaves import parameter
 from basalt_compile.frontend.tensor import derived
@@ -23,6 +23,7 @@ from basalt_compile.importers.onnx import loading, operators, small, tensors
 from basalt_compile.importers.onnx.scope import Scope, describe, initializers, needed
 from basalt_compile.ops import leaves
 
+TRIALS = (1, 64, 0)  # sizes and values that stand in for those which the user has yet to give
 # Float inputs that are statistics or settings, and so no weights, by operator and position.
 NOT_LEARNED = {
     "BatchNormalization": (3, 4),
@@ -149,10 +150,9 @@ def _convert_nodes(scope: Scope, nodes: Sequence[onnx.NodeProto], problems: list
     raise NotKnownError(message, inputs, dims)
 
 
-def convert(
+def _graph(
     model: onnx.ModelProto, dims: Mapping[str, int], constants: Mapping[str, Any], trainable: bool | Sequence[str]
 ) -> Graph:
-    """The graph of a loaded model; see `from_onnx`."""
     graph, opsets = model.graph, operators.opsets_of(model.opset_import)
     if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(f"the model has opset {opsets['']}, but the onnx package knows {newest}: upgrade it")
@@ -182,3 +182,39 @@ def convert(
         if not isinstance(output, Node):
             raise UnsupportedError(f"the output {value.name!r} is a sequence, a map or an optional, not a tensor")
     return Graph([derived(node) for node in inputs.values()], [derived(node) for node in outputs])
+
+
+def _hidden_behind(
+    model: onnx.ModelProto, dims: Mapping[str, int], constants: Mapping[str, Any], errors: Sequence[NotKnownError]
+) -> NotKnownError | None:
+    """What else would have to be bound, if what these errors ask for were."""
+    declared = {value.name: value for value in model.graph.input}
+    for trial in TRIALS:
+        sized = {**dims, **{name: trial or 1 for error in errors for name in error.dims}}
+        bound = dict(constants)
+        for value in (declared[name] for error in errors for name in error.inputs):
+            shape = [sized.get(size, 1) if isinstance(size, str) else size for size in declared_shape(value)]
+            bound[value.name] = np.full(shape, trial, declared_dtype(value))
+        try:
+            _graph(model, sized, bound, False)
+        except NotKnownError as further:
+            return further if set(further.inputs) - set(bound) or set(further.dims) - set(sized) else None
+        except BasaltError:  # the model does not make sense with this trial
+            continue
+        break
+    return None
+
+
+def convert(
+    model: onnx.ModelProto, dims: Mapping[str, int], constants: Mapping[str, Any], trainable: bool | Sequence[str]
+) -> Graph:
+    """The graph of a loaded model; see `from_onnx`. One error lists all the sizes and inputs that must be bound."""
+    try:
+        return _graph(model, dims, constants, trainable)
+    except NotKnownError as first:
+        errors = [first]
+    while further := _hidden_behind(model, dims, constants, errors):
+        errors.append(further)
+    lines = dict.fromkeys(line for error in errors for line in str(error).splitlines())
+    inputs, names = ([name for error in errors for name in getattr(error, kind)] for kind in ("inputs", "dims"))
+    raise NotKnownError("\n".join(lines), inputs, names)

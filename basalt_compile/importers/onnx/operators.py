@@ -14,7 +14,6 @@ from basalt_compile.graph.node import Node
 from basalt_compile.importers.onnx import registry
 
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
-SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 LAYER_NORM_OPSET = 17  # ONNX Runtime's optimisers write the operator into older files too
 
 
@@ -42,8 +41,6 @@ def schema_of(domain: str, operator: str, opset: int) -> Any:
 def obstacle(domain: str, operator: str, opset: int) -> str | None:
     """Why an operator cannot be imported, or None if it can."""
     schema = schema_of(domain, operator, opset)
-    if not domain and operator in SIZED_BY_DATA:
-        return "the size of its output depends on the data"
     if not domain and schema and schema.since_version < schema_of("", operator, max(opset, OLDEST_OPSET)).since_version:
         return (
             f"opset {opset} is too old: convert the model to opset {OLDEST_OPSET} or later with onnx.version_converter"

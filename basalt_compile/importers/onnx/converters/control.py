@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
+from basalt_compile.errors import ErrorCode, ParameterError, ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
 from basalt_compile.importers.common.branches import MAX_UNROLLED, only_if
 from basalt_compile.importers.onnx.registry import converter
-from basalt_compile.importers.onnx.scope import Call, Value
-from basalt_compile.ops import assembly, effects, leaves, views
-from basalt_compile.ops.arithmetic import where
+from basalt_compile.importers.onnx.scope import Call, Value, describe
+from basalt_compile.ops import assembly, effects, leaves, selection, views
+from basalt_compile.ops.arithmetic import equal, maximum, where
+from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.scan import scan
 
 MAX_IDLE = 1 << 16  # the trip count of a loop that data may end early, since it still runs every step
@@ -32,20 +33,59 @@ def _outer_nodes(call: Call) -> set[Node]:
     return {value for value in call.scope.values.values() if isinstance(value, Node)}
 
 
+def _branch(call: Call, name: str) -> list[Value] | None:
+    """A branch's results, unless it makes sense only for other sizes."""
+    try:
+        return call.subgraph(call[name])
+    except ShapeError:
+        return None
+
+
+def _can_choose(yes: Value, no: Value) -> bool:
+    return isinstance(yes, Node) and isinstance(no, Node) and (yes.rank, yes.dtype) == (no.rank, no.dtype)
+
+
+def _chosen(condition: Node, yes: Node, no: Node) -> Node:
+    """One of two tensors of one rank. If their sizes differ, it is cut from the two laid end to end."""
+    if yes.shape == no.shape:
+        return where(condition, yes, no)
+    (taken,) = known.sizes_or_data(cast(condition, dtypes.INT64), "the condition")
+    taken = selection.found(taken, "branch", 1) if isinstance(taken, Node) else taken
+    shape = tuple(b + taken * (a - b) for a, b in zip(yes.shape, no.shape, strict=True))
+    both = assembly.concatenate([views.reshape(x, (x.count,)) for x in (yes, no)])
+    return views.reshape(views.slice_axis(both, 0, (1 - taken) * yes.count, sizes.product(shape)), shape)
+
+
+def _assumed(call: Call, holds: Size, branches: Sequence[list[Value] | None]) -> list[Value] | None:
+    """For a test of sizes that decides a rank: the branch that fits the model, in calls whose sizes choose it.
+
+    Where the model declares no rank, that is the first, which is the squeeze in what PyTorch writes.
+    """
+    declared = [call.scope.declared.get(name) for name in call.node.output]
+    names = ", ".join(sorted(sizes.names_in(holds)))
+    reason = f"{describe(call.node)} takes the branch that was not imported: fix {names} with dims="
+    for results, truth in zip(branches, (holds, 1 - holds), strict=True):
+        if results is None or not all(isinstance(x, Node) for x in results):
+            continue
+        if all(not shape or len(shape) == x.rank for x, shape in zip(results, declared, strict=False)):
+            return [effects.guard(x, equal(truth, 1), reason, ErrorCode.SHAPE_MISMATCH) for x in results]
+    return None
+
+
 @converter("If")
 def _if(call: Call, condition: Node) -> list[Value]:
     if (truth := _truth(condition)) is not None:
         return call.subgraph(call["then_branch" if truth else "else_branch"])
-    refusal = known.not_known(condition, "the condition, since the branches do not give tensors of the same shapes,")
-    try:
-        yes, no = call.subgraph(call["then_branch"]), call.subgraph(call["else_branch"])
-    except ShapeError as error:  # a branch need only make sense when it is taken
-        raise refusal from error
-    if len(yes) != len(no) or not all(map(_alike, yes, no)):
-        raise refusal
-    condition, outer = views.reshape(condition, ()), _outer_nodes(call)
-    pairs = zip(only_if(condition, yes, outer), only_if(~condition, no, outer), strict=True)
-    return [where(condition, *pair) for pair in pairs]
+    yes, no = _branch(call, "then_branch"), _branch(call, "else_branch")
+    condition = views.reshape(condition, ())
+    if yes is not None and no is not None and len(yes) == len(no) and all(map(_can_choose, yes, no)):
+        outer = _outer_nodes(call)
+        pairs = zip(only_if(condition, yes, outer), only_if(~condition, no, outer), strict=True)
+        return [_chosen(condition, *pair) for pair in pairs]
+    (holds,) = known.sizes_or_data(cast(condition, dtypes.INT64), "the condition")
+    if isinstance(holds, Node) or (results := _assumed(call, holds, [yes, no])) is None:
+        raise known.not_known(condition, "the condition, since the branches do not give tensors of the same ranks,")
+    return results
 
 
 def _step(call: Call, inputs: Sequence[Node], carries: Sequence[Node], first: int = 0) -> list[Node]:
@@ -79,7 +119,8 @@ def _loop_in_c(call: Call, count: Size, condition: Node | None, initial: Sequenc
         again, *results = _step(call, given, values, first=1)
         if count == 0 or (_truth(start) and _truth(again)):
             return [running, *results[: len(values)]], results[len(values) :]
-        if len(results) > len(values) or condition is None or (isinstance(count, int) and count > MAX_IDLE):
+        endless = count > MAX_IDLE if isinstance(count, int) else sizes.found_in(count)
+        if len(results) > len(values) or condition is None or endless:
             raise UnsupportedError("the number of its steps depends on the data")
         results = only_if(running, [running & views.reshape(again, ()), *results], _outer_nodes(call))
         return [where(running, *pair) for pair in zip(results, carries, strict=True)], []
@@ -112,7 +153,7 @@ def _loop_unrolled(call: Call, count: int | None, condition: Node | None, values
 def _loop(call: Call, trips: Node | None = None, condition: Node | None = None, *initial: Value) -> list[Value]:
     if trips is None:
         return _loop_unrolled(call, None, condition, initial)
-    count = sizes.maximum(known.size_list(views.reshape(trips, ()), "the trip count")[0], 0)
+    count = known.lengths(maximum(views.reshape(trips, ()), 0), "the trip count")[0]
     try:
         return _loop_in_c(call, count, condition, initial)
     except (UnsupportedError, ShapeError):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from basalt_compile.errors import ParameterError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
+from basalt_compile.importers.common import broadcasting
 from basalt_compile.importers.onnx import small, tensors
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
@@ -72,19 +73,25 @@ DIRECT: dict[str, Callable[..., Node]] = {
 }
 
 
+def _together(call: Call, *inputs: Node) -> list[Node]:
+    return broadcasting.together(inputs, call.operator)[0]
+
+
 @converter(*DIRECT)
 def _direct(call: Call, *inputs: Node) -> Node:
-    return DIRECT[call.operator](*inputs)
+    return DIRECT[call.operator](*_together(call, *inputs))
 
 
 @converter("Div")
 def _divide(call: Call, a: Node, b: Node) -> Node:
     """Integers are divided towards zero."""
+    a, b = _together(call, a, b)
     return a / b if dtypes.is_float(a.dtype) else arithmetic.floor_divide(a - arithmetic.fmod(a, b), b)
 
 
 @converter("Mod")
 def _modulo(call: Call, a: Node, b: Node) -> Node:
+    a, b = _together(call, a, b)
     return arithmetic.fmod(a, b) if call["fmod"] else arithmetic.remainder(a, b)
 
 
@@ -93,6 +100,7 @@ def _power(call: Call, base: Node, exponent: Node) -> Node:
     number = leaves.constant_value(exponent)
     if number is not None and number.size == 1 and number.item() == 2 and exponent.rank <= base.rank:
         return base * base
+    base, exponent = _together(call, base, exponent)
     if dtypes.is_float(base.dtype):
         working = dtypes.computing(dtypes.promote(base.dtype, exponent.dtype))
     else:
@@ -104,7 +112,9 @@ def _power(call: Call, base: Node, exponent: Node) -> Node:
 def _shift(call: Call, x: Node, places: Node) -> Node:
     if call["direction"] not in ("LEFT", "RIGHT"):
         raise ParameterError(f"the direction must be LEFT or RIGHT, not {call['direction']!r}")
-    return (arithmetic.left_shift if call["direction"] == "LEFT" else arithmetic.right_shift)(x, places)
+    return (arithmetic.left_shift if call["direction"] == "LEFT" else arithmetic.right_shift)(
+        *_together(call, x, places)
+    )
 
 
 @converter("IsInf")

@@ -86,7 +86,7 @@ def _tensor_scatter(call: Call, cache: Node, update: Node, starts: Node | None =
 
 @converter("OneHot")
 def _one_hot(call: Call, indices: Node, depth: Node, values: Node) -> Node:
-    (count,) = known.size_list(depth, "the depth")
+    (count,) = known.lengths(depth, "the depth")
     indices = views.expand_dims(cast(indices, dtypes.INT64), call["axis"])
     if call.opset >= 11:
         indices = where(indices < 0, indices + count, indices)
@@ -105,5 +105,5 @@ def _reverse_sequence(call: Call, x: Node, lengths: Node) -> Node:
 
 @converter("TopK")
 def _top_k(call: Call, x: Node, k: Node | None = None) -> list[Node]:
-    count = call["k"] if k is None else known.size_list(k, "k")[0]
+    count = call["k"] if k is None else known.lengths(k, "k")[0]
     return list(indexing.top_k(x, count, call["axis"], largest=call.get("largest", 1)))

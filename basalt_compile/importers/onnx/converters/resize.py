@@ -18,7 +18,7 @@ from basalt_compile.importers.common import known
 from basalt_compile.importers.onnx.converters.shapes import axes_of
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
-from basalt_compile.ops import arithmetic, leaves, reductions, slicing, views
+from basalt_compile.ops import arithmetic, leaves, reductions, selection, slicing, views
 from basalt_compile.ops.arithmetic import absolute, ceil, floor, where
 from basalt_compile.ops.elementwise import as_node, cast
 from basalt_compile.ops.resizing import cubic_weight, read, weighted
@@ -112,9 +112,13 @@ def _resize_axis(call: Call, x: Node, stretch: Stretch, region: tuple[Node, Node
 
 def _scaled(length: Size, scale: float) -> Size:
     exact = Fraction(scale)
-    if isinstance(length, int) or exact.denominator > known.MAX_DENOMINATOR:
-        return math.floor(np.float32(known.fixed(length, f"a length that is scaled by {scale}")) * np.float32(scale))
-    return length * exact.numerator // exact.denominator
+    if isinstance(length, int):
+        return math.floor(np.float32(length) * np.float32(scale))
+    if exact.denominator <= known.MAX_DENOMINATOR:
+        return length * exact.numerator // exact.denominator
+    # No fraction rounds as float32 does, so the call works this out.
+    most = length * math.ceil(scale * (2**16 + 1)) // 2**16
+    return selection.found(cast(as_node(length, dtypes.FLOAT32) * scale, dtypes.INT64), "resized", most)
 
 
 def _stretches(call: Call, x: Node, scales: Node | None, sizes: Node | None) -> list[Stretch]:
@@ -128,7 +132,7 @@ def _stretches(call: Call, x: Node, scales: Node | None, sizes: Node | None) -> 
         if not all(0 < factor < math.inf for factor in factors):
             raise ParameterError(f"the scales must be positive, not {factors}")
         return list(map(Stretch, axes, olds, map(_scaled, olds, factors), factors))
-    news = known.size_list(given[0], "the sizes")
+    news = known.lengths(given[0], "the sizes")
     if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
         return list(map(Stretch, axes, olds, news))
     lengths = [(known.fixed(old, "a size"), known.fixed(new, "a size")) for old, new in zip(olds, news, strict=True)]

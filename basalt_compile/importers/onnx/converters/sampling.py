@@ -2,49 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-import operator
-from collections.abc import Sequence
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError, UnsupportedError
-from basalt_compile.graph import dtypes, shapes, sizes
+from basalt_compile.errors import ParameterError
+from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
+from basalt_compile.importers.common.sampling import Tap, linear_taps, roi_align, weighted_pixels
 from basalt_compile.importers.onnx.converters.windows import padding_of, window_of
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
-from basalt_compile.ops import arithmetic, contraction, indexing, leaves, reductions, slicing, views
+from basalt_compile.ops import arithmetic, contraction, leaves, slicing, views
 from basalt_compile.ops import windows as sliding
-from basalt_compile.ops.arithmetic import absolute, clip, floor, where
+from basalt_compile.ops.arithmetic import absolute, clip, floor
 from basalt_compile.ops.elementwise import as_node, cast
 from basalt_compile.ops.resizing import cubic_weight
 
-Tap = tuple[Node, Node]  # a whole coordinate along one side, and its weight
 GRID_CUBIC_SLOPE = -0.75
-
-
-def _linear_taps(at: Node) -> list[Tap]:
-    low = floor(at)
-    return [(low, low + 1 - at), (low + 1, at - low)]
-
-
-def _weighted_pixels(x: Node, image: Node, taps: Sequence[list[Tap]]) -> list[Node]:
-    """A term [..., channels] for each choice of a tap along every side of x[image]. Outside the image it is 0."""
-    sides = x.shape[2:]
-    pixels = views.reshape(sliding.channels_last(x), (x.shape[0] * sizes.product(sides), x.shape[1]))
-    terms = []
-    for corner in itertools.product(*taps):
-        row, inside = image * sizes.product(sides), leaves.constant(True)
-        for (at, _), side, stride in zip(corner, sides, shapes.dense_strides(sides), strict=True):
-            row, inside = row + clip(cast(at, dtypes.INT64), 0, side - 1) * stride, inside & (at >= 0) & (at < side)
-        weight = functools.reduce(operator.mul, (weight for _, weight in corner))
-        values = indexing.GATHER.make(pixels, row, axis=0) * views.expand_dims(weight, -1)
-        terms.append(where(views.expand_dims(inside, -1), values, 0))
-    return terms
 
 
 def _grid_taps(call: Call, normalised: Node, length: Size) -> list[Tap]:
@@ -62,7 +38,7 @@ def _grid_taps(call: Call, normalised: Node, length: Size) -> list[Tap]:
     if mode == "nearest":
         return [(arithmetic.rint(padded(at)), leaves.scalar(1, at.dtype))]
     if mode == "linear":
-        return _linear_taps(padded(at))
+        return linear_taps(padded(at))
     places = [floor(at) + offset for offset in range(-1, 3)]
     return [(padded(place), cubic_weight(absolute(at - place), GRID_CUBIC_SLOPE)) for place in places]
 
@@ -76,32 +52,17 @@ def _grid_sample(call: Call, x: Node, grid: Node) -> Node:
     grid = views.assume_shape(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), "GridSample: the grid")
     grid = cast(grid, dtypes.computing(grid.dtype))
     taps = [_grid_taps(call, slicing.getitem(grid, (..., -1 - axis)), side) for axis, side in enumerate(x.shape[2:])]
-    terms = _weighted_pixels(x, views.positions(grid.shape[:-1], 0), taps)
+    terms = weighted_pixels(x, views.positions(grid.shape[:-1], 0), taps)
     return cast(sliding.channels_first(arithmetic.add_all(terms)), x.dtype)
 
 
 @converter("RoiAlign")
 def _roi_align(call: Call, x: Node, rois: Node, batch_indices: Node) -> Node:
-    ratio = call["sampling_ratio"]
-    if ratio <= 0:
-        raise UnsupportedError("with a sampling_ratio of 0, the number of samples depends on the data")
-    aligned = call["coordinate_transformation_mode"] == "half_pixel"
-    corners = cast(rois, dtypes.computing(rois.dtype)) * call["spatial_scale"] - (0.5 if aligned else 0)
-    taps = []
-    for axis, bins in enumerate((call["output_height"], call["output_width"])):
-        start, end = (views.reshape(slicing.getitem(corners, (..., at - axis)), (-1, 1, 1, 1, 1)) for at in (1, 3))
-        extent = end - start if aligned else arithmetic.maximum(end - start, 1)
-        steps = views.reshape(leaves.iota(bins * ratio, corners.dtype) + 0.5, (bins, ratio, *[1] * (2 - 2 * axis)))
-        at, side = start + steps * extent / (bins * ratio), x.shape[2 + axis]
-        near = (at >= -1) & (at <= side)
-        taps.append([(place, where(near, weight, 0)) for place, weight in _linear_taps(clip(at, 0, side - 1))])
-    image = indexing.checked(batch_indices, x.shape[0], "RoiAlign: a batch index", from_end=False)
-    terms = _weighted_pixels(x, views.reshape(image, (-1, 1, 1, 1, 1)), taps)  # [rois, rows, ratio, columns, ratio, C]
-    if call["mode"] == "max":
-        pooled = reductions.max(functools.reduce(arithmetic.maximum, terms), (2, 4))
-    else:
-        pooled = reductions.mean(arithmetic.add_all(terms), (2, 4))
-    return cast(sliding.channels_first(pooled), x.dtype)
+    bins, aligned = (
+        (call["output_height"], call["output_width"]),
+        call["coordinate_transformation_mode"] == "half_pixel",
+    )
+    return roi_align(x, rois, batch_indices, bins, call["spatial_scale"], call["sampling_ratio"], aligned, call["mode"])
 
 
 @converter("DeformConv")
@@ -116,9 +77,9 @@ def _deformable_convolution(
     taps = []
     for axis, (step, gap, (before, _)) in enumerate(zip(window.stride, window.dilation, padding, strict=True)):
         regular = views.positions(places, axis) * step - before + leaves.constant(within[axis] * gap)
-        taps.append(_linear_taps(slicing.getitem(offset, (slice(None), slice(None), axis)) + regular))
+        taps.append(linear_taps(slicing.getitem(offset, (slice(None), slice(None), axis)) + regular))
     images = views.reshape(x, (batch * sets, channels // sets, *sides))
-    seen = arithmetic.add_all(_weighted_pixels(images, views.positions((batch * sets, count, *places), 0), taps))
+    seen = arithmetic.add_all(weighted_pixels(images, views.positions((batch * sets, count, *places), 0), taps))
     if mask is not None:
         seen = seen * views.reshape(mask, (*seen.shape[:-1], 1))
     depth = channels // groups * count

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,14 @@ import numpy as np
 from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
-from basalt_compile.graph.sizes import Size
-from basalt_compile.importers.common import known
+from basalt_compile.graph.sizes import Size, Symbolic
+from basalt_compile.importers.common import broadcasting, known
 from basalt_compile.importers.onnx import tensors
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call, Value
-from basalt_compile.ops import assembly, leaves, slicing, views
-from basalt_compile.ops.arithmetic import equal
-from basalt_compile.ops.elementwise import cast
+from basalt_compile.ops import assembly, leaves, selection, slicing, views
+from basalt_compile.ops.arithmetic import absolute, equal, floor_divide, maximum, where
+from basalt_compile.ops.elementwise import as_node, cast
 
 
 def listed(call: Call, name: str, given: Node | None) -> Any:
@@ -48,7 +50,7 @@ def _constant(call: Call) -> Node:
 @converter("ConstantOfShape")
 def _constant_of_shape(call: Call, shape: Node) -> Node:
     value = tensors.constant(call.get("value", np.zeros(1, np.float32)).reshape(()))
-    return views.broadcast_to(value, known.size_list(shape, "the shape"))
+    return views.broadcast_to(value, known.lengths(shape, "the shape"))
 
 
 @converter("EyeLike")
@@ -68,11 +70,13 @@ def _range(call: Call, start: Node, limit: Node, delta: Node) -> Node:
         first, last, step = np.array(values, dtypes.FLOAT64)  # in float32, 1 / 0.01 would round down to 100
         count = max(math.ceil((last - first) / step), 0)
     elif dtypes.is_float(start.dtype) and any(value is not None and value % 1 for value in values):
-        raise known.not_known(start + limit + delta, "a range with fractions")
+        count = selection.steps_between(start, limit, delta)
     else:
-        first, last, step = known.size_list(assembly.stack([start, limit, delta]), "the range")
-        step = known.fixed(step, "the step")
-        count = sizes.ceil_divide(sizes.maximum(last - first if step > 0 else first - last, 0), abs(step))
+        match known.sizes_or_data(assembly.stack([start, limit, delta]), "the range"):
+            case [int() | Symbolic() as first, int() | Symbolic() as last, int(step)]:
+                count = sizes.ceil_divide(sizes.maximum(last - first if step > 0 else first - last, 0), abs(step))
+            case _:
+                count = selection.steps_between(start, limit, delta)
     working = dtypes.computing(start.dtype)
     return cast(leaves.iota(count, working) * cast(delta, working) + cast(start, working), start.dtype)
 
@@ -89,12 +93,17 @@ def _size(call: Call, x: Node) -> Node:
 
 @converter("Reshape")
 def _reshape(call: Call, x: Node, shape: Node) -> Node:
-    wanted = known.size_list(shape, "the shape")
+    wanted = known.sizes_or_data(shape, "the shape")
     if not call["allowzero"]:
         if 0 in wanted[x.rank :]:
             raise ShapeError(f"a 0 in {wanted} copies a size that {x.shape} does not have")
-        wanted = [x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted)]
-    return views.reshape(x, wanted)
+        for axis, (had, size) in enumerate(zip(x.shape, wanted, strict=False)):
+            wanted[axis] = where(equal(size, 0), had, size) if isinstance(size, Node) else had if size == 0 else size
+    if -1 not in wanted and any(isinstance(size, Node) for size in wanted):  # one of those may be
+        others = functools.reduce(operator.mul, (absolute(as_node(size, dtypes.INT64)) for size in wanted))
+        rest = floor_divide(x.count, others)
+        wanted = [where(equal(size, -1), rest, size) if isinstance(size, Node) else size for size in wanted]
+    return views.reshape(x, [known.length(size) for size in wanted])
 
 
 @converter("Flatten")
@@ -122,7 +131,13 @@ def _transpose(call: Call, x: Node) -> Node:
 
 @converter("Expand")
 def _expand(call: Call, x: Node, shape: Node) -> Node:
-    wanted = tuple(known.size_list(shape, "the shape"))
+    given, lengths = known.sizes_or_data(shape, "the shape"), []
+    for axis, size in enumerate(given, x.rank - len(given)):
+        if isinstance(size, Node) and axis >= 0 and x.shape[axis] != 1:
+            size = known.length(where(equal(size, 1), x.shape[axis], size))
+            x = x if isinstance(x.shape[axis], int) else broadcasting.stretched(x, axis, size, "Expand")
+        lengths.append(known.length(size))
+    (x,), wanted = broadcasting.together([x], "Expand", tuple(lengths))
     if (common := shapes.broadcast(x.shape, wanted)) is None:
         raise ShapeError(f"{x.describe('the input')}, which does not broadcast with {wanted}")
     return views.broadcast_to(x, common)
@@ -130,7 +145,7 @@ def _expand(call: Call, x: Node, shape: Node) -> Node:
 
 @converter("Tile")
 def _tile(call: Call, x: Node, repeats: Node) -> Node:
-    return slicing.tile(x, known.size_list(repeats, "the repeats"))
+    return slicing.tile(x, known.lengths(repeats, "the repeats"))
 
 
 @converter("Concat")
@@ -149,7 +164,7 @@ def cut(x: Node, axis: int, lengths: list[Size]) -> list[Node]:
 @converter("Split")
 def _split(call: Call, x: Node, split: Node | None = None) -> list[Node]:
     axis, count = shapes.as_axis(call["axis"], x.rank, "Split"), len(call.node.output)
-    if lengths := call["split"] if split is None else known.size_list(split, "the lengths"):
+    if lengths := call["split"] if split is None else known.lengths(split, "the lengths"):
         return cut(x, axis, lengths)
     if call["num_outputs"] is None or sizes.exact_quotient(x.shape[axis], count) is not None:
         return slicing.split(x, count, axis)
@@ -162,7 +177,7 @@ def _slice(call: Call, x: Node, *given: Node | None) -> Node:
     starts, ends, axes, steps = (*given, None, None, None, None)[:4]
     bounds = [call["starts"], call["ends"]]
     if starts and ends:
-        both = known.size_list(assembly.concatenate([starts, ends]), "the bounds")
+        both = known.sizes_or_data(assembly.concatenate([starts, ends]), "the bounds")
         bounds = [both[: len(both) // 2], both[len(both) // 2 :]]
     count = len(bounds[0])
     chosen = axes_of(listed(call, "axes", axes) or list(range(count)), x, call)
@@ -170,15 +185,25 @@ def _slice(call: Call, x: Node, *given: Node | None) -> Node:
     if not count == len(chosen) == len(strides):
         raise ShapeError("starts, ends, axes and steps must be equally long")
     for axis, start, end, step in zip(chosen, *bounds, strides, strict=True):
+        if isinstance(start, Node) or isinstance(end, Node):
+            start = maximum(start, -sizes.maximum(x.shape[axis], 1)) if step < 0 else start
+            x = slicing.slice_by_data(x, axis, start, end, step)
+            continue
         if step < 0 and isinstance(start, int) and start < 0:  # unlike Python, ONNX clamps this to the first element
             start = sizes.maximum(x.shape[axis] + start, 0)
         x = slicing.slice_range(x, axis, start, end, step)
     return x
 
 
+def _signed(element: Size | Node) -> Size:
+    if not isinstance(element, Node):
+        return element
+    return known.length(maximum(element, 0)) - known.length(maximum(-element, 0))
+
+
 @converter("Pad")
 def _pad(call: Call, x: Node, pads: Node | None = None, value: Node | None = None, axes: Node | None = None) -> Node:
-    amounts = call["pads"] if pads is None else known.size_list(pads, "the pads")
+    amounts = call["pads"] if pads is None else [*map(_signed, known.sizes_or_data(pads, "the pads"))]
     chosen = axes_of(listed(call, "axes", axes), x, call)
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(amounts)}")
