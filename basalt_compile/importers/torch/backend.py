@@ -174,7 +174,9 @@ class _Compiled:
     def _compile_backward(self, live: tuple[int, ...]) -> tuple[list[int], _Routine]:
         """An output that the loss does not use costs nothing, and a source that only it needs gets no gradient."""
         gradients = self._halves.gradients(live)
-        return list(gradients), _Routine(list(gradients.values()), self.numbers, self._threads)
+        return list(gradients), _Routine(
+            list(gradients.values()), [*self.numbers, *self._halves.lengths], self._threads
+        )
 
     def backward(self, feeds: Feeds, saved: Sequence[torch.Tensor], seeds: Sequence[Any]) -> list[torch.Tensor | None]:
         """The gradient of each argument that requires one."""

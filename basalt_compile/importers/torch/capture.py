@@ -29,6 +29,8 @@ def _memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     shape, strides = (
         [getattr(getattr(n, "node", n), "hint", n) for n in each] for each in (tensor.shape, tensor.stride())
     )
+    if None in (*shape, *strides):  # a size depends on data
+        return tuple(range(tensor.ndim))
     order = tuple(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
     for candidate in (tuple(range(tensor.ndim)), order):
         dense = shapes.dense_strides(tuple(shape[axis] for axis in candidate))

@@ -17,7 +17,7 @@ from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.importers.common import known
-from basalt_compile.ops import arithmetic, transcendental
+from basalt_compile.ops import arithmetic, selection, transcendental
 from basalt_compile.ops.elementwise import as_node, cast
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -124,7 +124,7 @@ class Symbols(dict[Any, Any]):
         if expression.is_Number:
             return int(expression) if expression.is_Integer else float(expression)
         if expression.is_Symbol:
-            raise UnsupportedError("a size depends on data")
+            raise UnsupportedError("a size depends on data in a way that is not supported")
         if expression.is_Piecewise:
             (value, condition), *rest = expression.args
             return arithmetic.where(
@@ -160,10 +160,22 @@ class Symbols(dict[Any, Any]):
 
     def shape(self, tensor: torch.Tensor) -> Shape:
         """A tensor's shape."""
-        shape = tuple(map(self.number, tensor.shape))
-        if any(isinstance(size, Node) for size in shape):
-            raise UnsupportedError("a size depends on data, or on a named dimension in a way that is not exact")
-        return shape
+        return tuple(map(self.size, tensor.shape))
+
+    def size(self, value: Any) -> Size:
+        """A whole number of PyTorch's as a size, which a call finds out if it must."""
+        number = self.number(value)
+        return selection.found(number, "length") if isinstance(number, Node) else number
+
+    def unknown_axes(self, tensor: torch.Tensor) -> list[int]:
+        """The axes whose sizes PyTorch could not work out, and has just made symbols for."""
+        return [axis for axis, size in enumerate(tensor.shape) if isinstance(size, SYMBOLIC) and not self.knows(size)]
+
+    def learn(self, tensor: torch.Tensor, node: Node) -> None:
+        """Take such sizes from the tensor's node."""
+        for axis in self.unknown_axes(tensor):
+            if (symbol := tensor.shape[axis].node.expr).is_Symbol:  # type: ignore[attr-defined]
+                self[symbol] = node.shape[axis]
 
     def node_type(self, tensor: torch.Tensor) -> tuple[Shape, DType]:
         """The shape and dtype of a tensor's node. That of a complex one has a last axis for the two parts."""

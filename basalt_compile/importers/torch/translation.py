@@ -39,6 +39,7 @@ _SETTLED = frozenset(
 _TAKES_NODES = re.compile(
     "number|Tensor|^int index$|(start|end)$"
 )  # parameters, by type and name, that may depend on data
+_TAKES_LENGTHS = re.compile(r" (\w*size|shape|split_sizes|repeats|length|k|n|m|steps|num_classes)$")
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -284,6 +285,8 @@ class Translation(TorchDispatchMode):
         if isinstance(value, SYMBOLIC) and isinstance(number, Node) and not _TAKES_NODES.search(kind):
             if self._retraces and value.node.has_hint():
                 return guard_scalar(value)
+            if isinstance(value, torch.SymInt) and _TAKES_LENGTHS.search(kind):
+                return self.symbols.size(value)
             raise UnsupportedError("a size or a setting depends on data, or on a named dimension")
         return number
 
@@ -314,7 +317,7 @@ class Translation(TorchDispatchMode):
         tracked = torch.is_grad_enabled()
 
         def values(*operands: Any) -> list[Value]:
-            if all(0 in self.symbols.shape(tensor) for tensor in call.results):
+            if all(not self.symbols.unknown_axes(x) and 0 in self.symbols.shape(x) for x in call.results):
                 return [views.full(shape, 0, dtype) for shape, dtype in map(self.symbols.node_type, call.results)]
             built = build(*operands)
             pairs = zip(built if isinstance(built, list | tuple) else [built], call.results, strict=True)
@@ -337,6 +340,7 @@ class Translation(TorchDispatchMode):
         """A converter's result, under the shape and dtype of PyTorch's."""
         if node is None:
             return self.missing(call.operator, "one of its results is not supported")
+        self.symbols.learn(like, node)
         shape, dtype = self.symbols.node_type(like)
         if node.count == 1 and node.rank != len(shape):
             node = views.reshape(node, shape)

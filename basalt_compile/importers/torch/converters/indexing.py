@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.torch.converters.elementwise import operand
 from basalt_compile.importers.torch.converters.reductions import with_axis
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
-from basalt_compile.ops import arithmetic, assembly, effects, indexing, leaves, reductions, slicing, views
+from basalt_compile.ops import arithmetic, assembly, effects, indexing, leaves, reductions, selection, slicing, views
 from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.custom_gradients import no_gradient, with_gradient
 from basalt_compile.ops.effects import stop_gradient
@@ -48,9 +47,8 @@ def _inside(call: Call, indices: Node, x: Node, axis: int) -> Node:
 
 @converter("index", "_unsafe_index")
 def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
-    if any(map(_is_mask, indices)):
-        raise UnsupportedError("indexing by a mask gives a size that depends on data: use torch.where")
-    return slicing.getitem(x, tuple(slice(None) if index is None else index for index in indices))
+    keys = (cast(index, dtypes.BOOL) if index and _is_mask(index) else index or slice(None) for index in indices)
+    return slicing.getitem(x, tuple(keys))
 
 
 @converter("take")
@@ -83,6 +81,8 @@ def _embedding(
 
 @converter("one_hot")
 def _one_hot(call: Call, labels: Node, classes: Any = -1) -> Node:
+    if call.symbols.unknown_axes(call.results[0]):
+        return one_hot(labels, selection.found(reductions.max(labels) + 1, "length"))
     return one_hot(labels, call.shape[-1])
 
 
@@ -203,8 +203,6 @@ def _put_by_mask(x: Node, indices: Sequence[Node | None], values: Node, accumula
     """x[mask] = values needs no size that depends on data, even where each true place has a value of its own."""
     axis, mask = next((axis, index) for axis, index in enumerate(indices) if index is not None)
     after = x.rank - axis - mask.rank
-    if sum(index is not None for index in indices) > 1:
-        raise UnsupportedError("a mask beside other indices gives a size that depends on data")
     mask = cast(mask, dtypes.BOOL)
     values = views.reshape(values, (1,) * (axis + 1 + after - values.rank) + values.shape)
     if values.shape[axis] == 1:
@@ -221,8 +219,11 @@ def _put_by_mask(x: Node, indices: Sequence[Node | None], values: Node, accumula
 @converter("index_put", "_unsafe_index_put")
 def _index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
     values, reduce = cast(values, x.dtype), "add" if accumulate else None
-    if any(map(_is_mask, indices)):
+    if any(map(_is_mask, indices)) and sum(index is not None for index in indices) == 1:
         return _put_by_mask(x, indices, values, accumulate)
+    indices = [
+        each for index in indices for each in (selection.nonzero(index) if index and _is_mask(index) else [index])
+    ]
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     merged, places, at = slicing.merged_axes(x, given, max(given) - min(given) == len(given) - 1)
     values = views.reshape(values, values.shape[max(values.rank - (merged.rank - 1 + places.rank), 0) :])
@@ -236,6 +237,8 @@ def _put(x: torch.Tensor, indices: torch.Tensor, source: torch.Tensor, accumulat
 
 @converter("repeat_interleave.Tensor")
 def _repeat_positions(call: Call, counts: Node, output_size: Any = None) -> Node:
+    if output_size is None:
+        return selection.repeated_positions(counts, counts.shape[0])
     ends = indexing.cumsum(counts)
     fits = equal(reductions.sum(counts), call.shape[0]) & reductions.all(counts >= 0)
     passed = reductions.sum(ends <= views.expand_dims(leaves.iota(call.shape[0]), 1), 1)

@@ -54,6 +54,9 @@ def _transpose(call: Call, x: Node, first: int = 0, second: int = -1) -> Node:
 @converter("slice")
 def _slice(call: Call, x: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Node:
     axis = dim % x.rank
+    if call.symbols.unknown_axes(call.results[0]):
+        by_data = isinstance(start, Node) or isinstance(end, Node)
+        return (slicing.slice_by_data if by_data else slicing.slice_range)(x, axis, start, end, step)
     if isinstance(start, Node) or isinstance(end, Node):  # PyTorch has worked out the length from what is asserted
         first = as_node(start or 0, dtypes.INT64)
         places = leaves.iota(call.shape[axis]) * step + arithmetic.where(first < 0, first + x.shape[axis], first)
