@@ -4,7 +4,7 @@ import pytest
 import basalt_compile as bc
 from basalt_compile import onnx_backend
 from basalt_compile.graph import walk
-from tests.support import needs_module
+from tests.support import needs_module, writes_in_place
 
 onnx = needs_module("onnx")
 LOWEST = np.iinfo(np.int64).min
@@ -254,3 +254,26 @@ def test_a_sparse_weight_with_wrong_indices_is_refused(indices):
 
 def test_trainable_may_be_a_numpy_bool():
     assert [len(bc.from_onnx(adder(), trainable=flag).parameters()) for flag in (np.True_, np.False_)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("call", "places"),
+    [
+        ("ScatterND(cache, places, new)", np.array([[[0, 3]], [[1, 1]]])),
+        ("ScatterElements<axis = 1>(cache, places, new)", np.array([[[3] * 4], [[1] * 4]])),
+        ("TensorScatter(cache, new, places)", np.array([3, 1])),
+    ],
+)
+def test_scatters_update_a_state_in_place(call, places, rng):
+    inputs = f"float[2, 9, 4] cache, int64{list(places.shape)} places, float[2, 1, 4] new"
+    graph = bc.from_onnx(model(f"({inputs}) => (float[2, 9, 4] y) {{ y = {call} }}", opset=24))
+    expected, new = np.ones((2, 9, 4), "f"), rng.standard_normal((2, 1, 4), "f")
+    cache, given = bc.state(expected.copy(), "cache"), graph.inputs[1:]
+    y = graph(cache, *given)
+    step = bc.compile(given, y.sum(), updates={cache: y})
+    step(places, new)
+    with pytest.raises(bc.ParameterError):
+        step(places + 6, -new)
+    expected[[0, 1], [3, 1]] = new[:, 0]
+    np.testing.assert_array_equal(cache.numpy(), expected)
+    assert writes_in_place(step, expected.size)
