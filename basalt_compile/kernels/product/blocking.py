@@ -72,12 +72,17 @@ class Blocking(NamedTuple):
     columns: int
 
 
-def tall_blocks(tile: Microkernel, extents: Extents, room: int, single: bool) -> Blocking:
-    """Blocks of at most `room` sums in which many rows read each panel, and enough of them to share evenly."""
+def tall_blocks(tile: Microkernel, extents: Extents, room: int, single: bool, one_row: bool) -> Blocking:
+    """Blocks of at most `room` sums in which many rows read each panel, and enough of them to share evenly.
+
+    If there may be just `one_row`, only the columns can be shared.
+    """
     stack, rows, depth, columns = extents
     # A single K-block keeps only a tile of sums, so its blocks may be as wide as a right operand that stays near.
     wanted = max(64, TASK_WORK // (rows * depth), room // depth if single else 0)
     width = max(min(wanted, round_up(columns, tile.columns), room // tile.rows) // tile.columns, 1) * tile.columns
+    narrower = range(width, width // 2 - 1, -tile.columns) if one_row else ()
+    width = next((each for each in narrower if each and columns % (2 * each) == 0), width)
     tallest = max(room // (max(tile.columns, 32) if single else width) // tile.rows, 1) * tile.rows
     across, down = -(-columns // width), -(-rows // tallest)
 

@@ -230,7 +230,8 @@ class _Planner:
         most = min(self.site.target.panel_bytes // row_bytes, LONGEST_K_BLOCK) // (2 if far else 1)
         most = min(most, self.room // tile.columns) if method.weights else most  # the panel is then on the stack
         cut = blocking.cut_depth(self.left_depth, self.right_depth, most)
-        block = blocking.tall_blocks(tile, self.extents, self.room, cut.single)
+        one_row = method.prefetches and sizes.smallest(self.stack * self.rows) == 1
+        block = blocking.tall_blocks(tile, self.extents, self.room, cut.single, one_row)
         # The tiles of a block share the prefetching of a panel, and must miss none of its cache lines.
         share = min(block.rows, sizes.smallest(self.height)) // tile.rows * CACHE_LINE // row_bytes
         every = method.prefetches * max(n for n in (1, 2, UNROLLED_STEPS) if n == 1 or n <= share)
