@@ -235,7 +235,7 @@ class Function:
         nodes = self._computation.inputs
         out = None if any(node.name == "out" for node in nodes[len(positional) :]) else named.pop("out", None)
         arguments = self.graph._in_order(positional, named)
-        inputs, answers = feeds.as_arrays(nodes, arguments), self._questions.answer(arguments)
+        inputs, answers = self._questions.read(arguments)
         return (self if answers is None else self._variant(answers))._call_checked(inputs, out)
 
     def _call_finding(self, inputs: Sequence[Array]) -> list[Array]:
@@ -314,7 +314,7 @@ class Function:
         if inputs is not None:
             named = inputs if isinstance(inputs, Mapping) else {}
             positional = () if named is inputs else inputs if isinstance(inputs, tuple | list) else [inputs]
-            arrays = feeds.as_arrays(nodes, self.graph._in_order(positional, named))
+            arrays, _ = self._questions.read(self.graph._in_order(positional, named))
             examples = bundle.Examples(arrays, feeds.read_dimensions(nodes, [array.shape for array in arrays]))
         explicit, trains = self._specification.explicit, self.optimizer is not None
         misread = self._questions.misread_floats()

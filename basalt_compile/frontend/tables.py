@@ -1,4 +1,4 @@
-"""Answering what a graph asks, through `ops.given`, about the tables of a call."""
+"""The tables of a call: reading them by their schemas, and answering what `ops.given` asks about them."""
 
 from __future__ import annotations
 
@@ -10,32 +10,19 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError
+from basalt_compile.frontend import columns, feeds
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.tensor import derived
+from basalt_compile.frontend.tensor import Tensor, derived
 from basalt_compile.graph import dtypes, walk
+from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Family, Node
-from basalt_compile.ops import given, leaves, reference
+from basalt_compile.ops import given, leaves, reference, schemas
 from basalt_compile.ops.arithmetic import equal
 from basalt_compile.ops.forest import FOREST
 from basalt_compile.ops.given import Kind
+from basalt_compile.ops.schemas import Schema
 
 Answers = tuple[int, ...]
-
-
-def check_column_names(table: Any, fitted: Sequence[str]) -> None:
-    """Refuse a DataFrame whose columns are not those of the fit, in the same order."""
-    labels, fitted = list(getattr(table, "columns", ())), list(fitted)
-    if not labels or labels == fitted:
-        return
-    # The boosters keep a label as text, and LightGBM with underscores for its spaces.
-    names = [name if name in fitted else name.replace(" ", "_") for name in map(str, labels)]
-    if names == fitted or not (any(isinstance(label, str) for label in labels) or set(names) == set(fitted)):
-        return  # columns that are merely numbered have no names
-    unseen = [label for label, name in zip(labels, names, strict=True) if name not in fitted]
-    missing = [name for name in fitted if name not in names]
-    faults = [f"{listed} {fault}" for listed, fault in ((unseen, "are new"), (missing, "are missing")) if listed]
-    cause = " and ".join(faults) or f"they must be in the same order, {fitted}, but are {labels}"
-    raise ParameterError(f"the columns of X are not the feature names that the model was fitted on: {cause}")
 
 
 def _column_kind(dtype: Any) -> Kind:
@@ -45,10 +32,12 @@ def _column_kind(dtype: Any) -> Kind:
     return Kind.FRAME | (given.kind_of(plain) if isinstance(plain, np.dtype) else Kind.FLOAT64)
 
 
-def _kinds(x: Node, table: Any) -> tuple[Kind, ...]:
+def _kinds(x: Node, table: Any, schema: Schema | None = None) -> tuple[Kind, ...]:
     """The kind of each column of a table, or one for them all."""
-    if hasattr(table, "iloc") and table.shape[1:] == x.shape[1:]:
-        kinds = tuple(map(_column_kind, table.dtypes))
+    if hasattr(table, "iloc") and table.ndim == 2:
+        own = [*map(_column_kind, table.dtypes)]
+        places = columns.places_of(columns.labels_of(table), schema) if schema else range(len(own))
+        kinds = tuple(Kind.FRAME if place is None else own[place] for place in places)
     else:
         kinds = (given.kind_of(np.asarray(table).dtype),)
     if x.dtype == dtypes.FLOAT64:
@@ -56,26 +45,14 @@ def _kinds(x: Node, table: Any) -> tuple[Kind, ...]:
     return tuple(kind & ~given.NUMBERS | given.kind_of(x.dtype) for kind in kinds)
 
 
-def _check_integers(x: Node, table: Any) -> None:
-    """A DataFrame with any column of floats becomes floats as a whole, before its integers can be converted."""
-    if (
-        hasattr(table, "iloc")
-        and dtypes.is_float((array := np.asarray(table)).dtype)
-        and (np.abs(array) >= 2.0**53).any()
-    ):
-        raise ParameterError(f"the input {x.name!r} is {x.dtype}, but some columns are floats: convert them")
-
-
 class Questions:
     """What a graph asks about its inputs. Tables that give the same answers can share one compiled function."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._places = graph, {x: place for place, x in enumerate(graph._input_nodes)}
+        self._graph, self._inputs = graph, graph._input_nodes
         nodes = walk.ordered(graph._output_nodes)
-        self._named, self._asked = (
-            [node for node in nodes if node.op is op and node.inputs[0] in self._places]
-            for op in (given.NAMED_COLUMNS, given.GIVEN_KIND)
-        )
+        self.schemas = schemas.schemas_of(graph._input_nodes, graph._output_nodes)
+        self._asked = [node for node in nodes if node.op is given.GIVEN_KIND and node.inputs[0] in self._inputs]
         self._tables = list(dict.fromkeys(node.inputs[0] for node in self._asked))
         self._conditions = _conditions(nodes, self._asked)
         self._known: dict[Any, Answers] = {}
@@ -91,15 +68,28 @@ class Questions:
             self._known[kinds] = tuple(map(int, reference.evaluate(self._conditions, values)))
         return self._known[kinds]
 
-    def answer(self, arguments: Sequence[Any]) -> Answers | None:
-        """Check a call's tables. Gives None if the graph as it stands is right for them."""
-        for x, place in self._places.items():
-            if x.dtype.kind in "iu":
-                _check_integers(x, arguments[place])
-        for node in self._named:
-            check_column_names(arguments[self._places[node.inputs[0]]], node.attrs["names"])
-        answers = self._answers(tuple(_kinds(x, arguments[self._places[x]]) for x in self._tables))
-        return None if answers == self._usual else answers
+    def _encoded(self, x: Node, table: Any) -> Any:
+        what = f"the input {x.name!r}"
+        if x not in self.schemas or isinstance(table, Tensor):
+            if x.dtype.kind in "iu" and hasattr(table, "iloc"):  # with any column of floats, it becomes floats
+                columns.check_integers(np.asarray(table), what)
+            return table
+        first, *others = (columns.encode(table, schema, x.dtype, what) for schema in self.schemas[x])
+        if not all(np.array_equal(first, other, equal_nan=True) for other in others):
+            raise ParameterError(f"{what} goes to models that read this table differently: give each its own input")
+        return first
+
+    def read(self, arguments: Sequence[Any]) -> tuple[list[Array], Answers | None]:
+        """A call's arrays, and its answers; or None for those if the graph as it stands is right for its tables."""
+        tables = dict(zip(self._inputs, arguments, strict=True))
+        arrays = feeds.as_arrays(list(tables), [self._encoded(x, table) for x, table in tables.items()])
+        answers = self._answers(tuple(_kinds(x, tables[x], *self.schemas.get(x, [])[:1]) for x in self._tables))
+        return arrays, None if answers == self._usual else answers
+
+    def legend(self) -> tuple[list[Schema | None], list[schemas.Meaning | None]]:
+        """The columns of each input, and the meaning of each output, where the graph has them."""
+        found = [schemas.agreed(x, self.schemas[x]) if x in self.schemas else None for x in self._inputs]
+        return found, [*map(schemas.meaning_of, self._graph._output_nodes)]
 
     def misread_floats(self) -> dict[str, list[str]]:
         """For each input, the floats that the graph as it stands cannot take in place of its own.

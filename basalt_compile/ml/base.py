@@ -1,24 +1,23 @@
-"""What all estimators share: scikit-learn's conventions, without needing it, and prediction through compiled graphs."""
+"""What all estimators share: scikit-learn's base classes, and prediction through compiled graphs."""
 
 # ruff: noqa: N803  (callers pass X by that name, as in scikit-learn)
 from __future__ import annotations
 
 import contextlib
-import copy
-import inspect
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError, ShapeError, import_extra
-from basalt_compile.frontend import leaves, tables
+from basalt_compile.errors import ParameterError, ShapeError
+from basalt_compile.frontend import columns, leaves
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.tensor import Tensor
+from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph.dtypes import Array
-from basalt_compile.ml import predictions, scoring, validation
+from basalt_compile.ml import conventions, predictions, validation
 from basalt_compile.ml.predictions import Methods
+from basalt_compile.ops import schemas
 
 
 def is_fitted_name(name: str) -> bool:
@@ -26,11 +25,11 @@ def is_fitted_name(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
 
 
-class Estimator:
+class Estimator(conventions.BaseEstimator):
     """A model with options, which `fit` gives attributes and `_methods` turns into graphs."""
 
     # Compiled functions stay out of `__dict__`, which is what is pickled, copied and saved.
-    __slots__ = ("__dict__", "__weakref__", "_functions")
+    __slots__ = ("_functions",)
     _functions: dict[str, Function]
     _takes_nan: ClassVar[bool] = False
     _several_targets: ClassVar[bool] = False
@@ -42,23 +41,11 @@ class Estimator:
         estimator._functions = {}
         return estimator
 
-    @classmethod
-    def _defaults(cls) -> dict[str, Any]:
-        _, *options = inspect.signature(cls.__init__).parameters.values()
-        return {option.name: option.default for option in options}
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The options, by name."""
-        return {name: getattr(self, name) for name in sorted(self._defaults())}
-
     def set_params(self, **params: Any) -> Self:
         """Change options for the next `fit`."""
-        known = self._defaults()
-        if unknown := [name for name in params if name not in known]:
-            raise ParameterError(f"{type(self).__name__} has no option {unknown[0]!r}: it has {', '.join(known)}")
-        vars(self).update(params)
         self._functions.clear()
-        return self
+        with validation.as_parameter_errors():
+            return super().set_params(**params)
 
     def to_graph(self, method: str = "predict") -> Graph:
         """A method of the fitted model, as a graph of one float64 input, `features`, with any number of rows.
@@ -67,40 +54,44 @@ class Estimator:
         """
         self._check_fitted()
         x = leaves.input("features", ("batch", self.n_features_in_), "float64")
-        features = predictions.named(x, getattr(self, "feature_names_in_", None))
-        return predictions.graph_of(self, x, self._methods(features), method)
+        return predictions.graph_of(self, x, self._methods(lift(schemas.with_schema)(x, self._schema())), method)
+
+    def _schema(self) -> schemas.Schema:
+        return schemas.of_numbers(self.n_features_in_, getattr(self, "feature_names_in_", None))
 
     def _methods(self, x: Tensor) -> Methods:
         raise NotImplementedError
 
-    def _unfitted(self) -> Self:
-        return type(self)(**copy.deepcopy(self.get_params()))
-
     @contextlib.contextmanager
     def _fitting(self, table: Any) -> Iterator[Array]:
         """Give the checked features to a block that fits. If it fails, the estimator stays as it was."""
+        conventions.require()
         x = validation.as_features(table, type(self).__name__, allow_nan=self._takes_nan, fitting=True)
         before = vars(self)
         self.__dict__ = {name: value for name, value in before.items() if not is_fitted_name(name)}
         try:
-            yield x
+            with validation.as_parameter_errors():
+                yield x
         except BaseException:
             self.__dict__ = before
             raise
         self._functions = {}
         self.n_features_in_ = x.shape[1]
-        if (names := validation.column_names(table)) is not None:
-            self.feature_names_in_ = names
+        if (names := columns.labels_of(table)) and all(isinstance(name, str) for name in names):
+            self.feature_names_in_ = np.array(names, object)
 
     def _check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():
-            raise validation.not_fitted(f"this {type(self).__name__} is not fitted yet: call fit first")
+            raise conventions.NotFittedError(f"this {type(self).__name__} is not fitted yet: call fit first")
 
     def _features(self, table: Any) -> Array:
         self._check_fitted()
         name = type(self).__name__
-        if hasattr(self, "feature_names_in_"):
-            tables.check_column_names(table, self.feature_names_in_.tolist())
+        if hasattr(self, "feature_names_in_") and (labels := columns.labels_of(table)):
+            places = columns.places_of(labels, self._schema())
+            if places != list(range(len(labels))):
+                fitted = self.feature_names_in_.tolist()
+                raise ParameterError(f"X must have the columns of the fit in the same order, {fitted}, not {labels}")
         x = validation.as_features(table, name, allow_nan=self._takes_nan)
         if x.shape[1] != self.n_features_in_:
             raise ShapeError(
@@ -125,29 +116,14 @@ class Estimator:
         return "n_features_in_" in vars(self)
 
     def __sklearn_tags__(self) -> Any:
-        utils = import_extra("sklearn.utils", "sklearn")
-        supervised = isinstance(self, Classifier | Regressor)
-        return utils.Tags(
-            estimator_type=getattr(self, "_estimator_type", None),
-            target_tags=utils.TargetTags(required=supervised, multi_output=self._several_targets),
-            classifier_tags=utils.ClassifierTags() if isinstance(self, Classifier) else None,
-            regressor_tags=utils.RegressorTags() if isinstance(self, Regressor) else None,
-            transformer_tags=utils.TransformerTags() if isinstance(self, Transformer) else None,
-            input_tags=utils.InputTags(allow_nan=self._takes_nan),
-        )
-
-    def __repr__(self) -> str:
-        given = {name: repr(value) for name, value in self.get_params().items()}
-        changed = [
-            f"{name}={given[name]}" for name, default in self._defaults().items() if given[name] != repr(default)
-        ]
-        return f"{type(self).__name__}({', '.join(changed)})"
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan, tags.target_tags.multi_output = self._takes_nan, self._several_targets
+        return tags
 
 
-class Classifier(Estimator):
+class Classifier(conventions.ClassifierMixin, Estimator):
     """An estimator that predicts one of `classes_` for each row."""
 
-    _estimator_type = "classifier"
     classes_: Array
 
     def _encode(self, y: Any, rows: int, *, fewest: int = 1) -> Array:
@@ -163,12 +139,6 @@ class Classifier(Estimator):
         result = self._run("predict", X)
         return result if predictions.has_numeric_labels(self) else self.classes_[result]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy on these rows."""
-        predicted = self.predict(X)
-        labels = validation.as_labels(y, len(predicted), type(self).__name__)
-        return scoring.accuracy(labels, predicted, validation.as_weights(sample_weight, len(labels)))
-
 
 class ProbabilisticClassifier(Classifier):
     """A classifier that also says how likely each class is."""
@@ -178,10 +148,8 @@ class ProbabilisticClassifier(Classifier):
         return self._run("predict_proba", X)
 
 
-class Regressor(Estimator):
+class Regressor(conventions.RegressorMixin, Estimator):
     """An estimator that predicts numbers."""
-
-    _estimator_type = "regressor"
 
     def _targets(self, y: Any, rows: int) -> Array:
         return validation.as_values(y, rows, type(self).__name__, several=self._several_targets)
@@ -190,41 +158,14 @@ class Regressor(Estimator):
         """The value for each row."""
         return self._run("predict", X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² on these rows."""
-        predicted = self.predict(X)
-        rows = len(predicted)
-        return scoring.r2(self._targets(y, rows), predicted, validation.as_weights(sample_weight, rows))
 
-
-class Transformer(Estimator):
+class Transformer(conventions.ClassNamePrefixFeaturesOutMixin, conventions.TransformerMixin, Estimator):
     """An estimator that turns rows into other rows."""
-
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit to the rows of `X`."""
-        raise NotImplementedError
 
     def transform(self, X: Any) -> Any:
         """The transformed rows."""
-        result = self._run("transform", X)
-        if vars(self).get("_sklearn_output_config") != {"transform": "pandas"}:
-            return result
-        pandas = import_extra("pandas", "sklearn")
-        index = X.index if isinstance(X, pandas.DataFrame) else None
-        return pandas.DataFrame(result, index, self.get_feature_names_out())
+        return self._run("transform", X)
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:
-        """Fit to the rows of `X`, and transform them."""
-        return self.fit(X).transform(X)
-
-    def set_output(self, *, transform: str | None = None) -> Self:
-        """With 'pandas', make `transform` give DataFrames."""
-        if validation.one_of(transform, "transform", ("default", "pandas", None)):
-            self._sklearn_output_config = {"transform": transform}  # the name under which `sklearn.clone` keeps it
-        return self
-
-    def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """A name for each column that `transform` gives."""
-        width = self.to_graph("transform").outputs[0].shape[1]
-        assert isinstance(width, int)
-        return np.array([f"{type(self).__name__.lower()}{index}" for index in range(width)], object)
+    @property
+    def _n_features_out(self) -> Any:
+        return self.to_graph("transform").outputs[0].shape[1]

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from basalt_compile.errors import ParameterError
+from basalt_compile.frontend import functions as fn
+from basalt_compile.frontend.columns import as_numbers
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.ml import numerics, predictions, validation
@@ -29,7 +31,7 @@ class GaussianNB(ProbabilisticClassifier):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to a label for each row."""
         with self._fitting(X) as x:
-            codes, weights = self._encode(y, len(x)), validation.as_weights(sample_weight, len(x))
+            codes, weights = self._encode(y, len(x)), validation.as_weights(sample_weight, x)
             self.class_count_ = np.bincount(codes, weights)
             self.class_prior_ = self._priors()
             overall = numerics.moments(x, weights)
@@ -47,10 +49,15 @@ class GaussianNB(ProbabilisticClassifier):
     def _priors(self) -> Array:
         if self.priors is None:
             return self.class_count_ / self.class_count_.sum()
-        priors = validation.as_numbers(self.priors, "priors").copy()
+        priors = as_numbers(self.priors, "priors").copy()
         if priors.shape != self.classes_.shape or (priors < 0).any() or not np.isclose(priors.sum(), 1):
             raise ParameterError(f"priors must be {len(self.classes_)} probabilities that sum to 1, not {self.priors}")
         return priors
 
     def _methods(self, x: Tensor) -> Methods:
-        return predictions.naive_bayes(self, x)
+        joint = predictions.joint_likelihoods(self, x)
+        return {
+            "predict": joint.argmax(1),
+            "predict_proba": fn.softmax(joint, 1),
+            "predict_log_proba": fn.log_softmax(joint, 1),
+        }

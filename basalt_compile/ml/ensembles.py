@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,17 @@ def boosted(model: Any, x: Tensor, tables: Tables) -> Methods:
     if scores.shape[1] == 1:
         methods |= {"predict": (scores[:, 0] >= 0).astype("int64"), "decision_function": scores[:, 0]}
     return methods
+
+
+def isolation_tables(model: Any) -> Tables:
+    """The tables of an isolation forest. A leaf holds its depth, plus the depth that its rows would have gone on to."""
+    trees = []
+    for index, (each, features) in enumerate(zip(model.estimators_, model.estimators_features_, strict=True)):
+        lengths = model._decision_path_lengths[index] + model._average_path_length_per_tree[index] - 1.0
+        tree = _tree(each.tree_, lengths[:, None])
+        is_sampled = len(features) < model.n_features_in_
+        trees.append(replace(tree, feature=features[np.maximum(tree.feature, 0)]) if is_sampled else tree)
+    return tabulate(trees, model.n_features_in_, np.float32, np.zeros(1))
 
 
 def _histogram_tree(predictor: Any, output: int) -> Trees:

@@ -11,9 +11,10 @@ import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.frontend import functions as fn
+from basalt_compile.frontend.columns import as_numbers
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph.dtypes import Array
-from basalt_compile.ml import numerics, predictions, validation
+from basalt_compile.ml import conventions, numerics, predictions, validation
 from basalt_compile.ml.base import Transformer
 from basalt_compile.ml.predictions import Methods
 
@@ -64,7 +65,7 @@ def _descend(x: Array, centers: Array, tolerance: float, most_steps: int) -> tup
 
 
 @dataclass(eq=False, repr=False)
-class KMeans(Transformer):
+class KMeans(conventions.ClusterMixin, Transformer):
     """Clusters around `n_clusters` centres: the best of `n_init` starts. `transform` gives the distance to each."""
 
     n_clusters: int = 8
@@ -75,14 +76,12 @@ class KMeans(Transformer):
     tol: float = 1e-4
     random_state: Any = None
 
-    _estimator_type = "clusterer"
-
     def _starts(self, x: Array) -> list[Array]:
         clusters = validation.count(self.n_clusters, "n_clusters")
         if clusters > len(x):
             raise ParameterError(f"n_clusters is {clusters}, but X has only n_samples = {len(x)}")
         if not isinstance(self.init, str):
-            given = validation.as_numbers(self.init, "init")
+            given = as_numbers(self.init, "init")
             if given.shape != (clusters, x.shape[1]) or not np.isfinite(given).all():
                 raise ShapeError(f"init must be {clusters} finite centres of {x.shape[1]} features, not {given.shape}")
             return [given]
@@ -101,16 +100,12 @@ class KMeans(Transformer):
             self.inertia_, self.cluster_centers_, labels, self.n_iter_ = min(runs, key=lambda run: run[0])
             self.labels_ = labels.astype(np.int32)
             if (found := len(np.unique(labels))) < self.n_clusters:
-                validation.warn("ConvergenceWarning", f"only {found} distinct clusters were found: X has repeated rows")
+                validation.warn_unconverged(f"only {found} distinct clusters were found: X has repeated rows")
         return self
 
     def predict(self, X: Any) -> Array:
         """The cluster of each row."""
         return self._run("predict", X)
-
-    def fit_predict(self, X: Any, y: Any = None) -> Array:
-        """Find the centres, and give the cluster of each row."""
-        return self.fit(X).labels_
 
     def score(self, X: Any, y: Any = None) -> float:
         """Minus the sum of squared distances from the rows to their centres."""

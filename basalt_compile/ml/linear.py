@@ -41,7 +41,7 @@ class _LeastSquares(Regressor):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to one target for each row, or several."""
         with self._fitting(X) as x:
-            targets, weights = self._targets(y, len(x)), validation.as_weights(sample_weight, len(x))
+            targets, weights = self._targets(y, len(x)), validation.as_weights(sample_weight, x)
             both, features = np.column_stack([x, targets]), x.shape[1]
             center = numerics.moments(both, weights)[0] * validation.flag(self.fit_intercept, "fit_intercept")
             small = numerics.compress(both, weights, center)
@@ -102,9 +102,9 @@ class _LinearClassifier(Classifier):
     max_iter: int = 2000
     random_state: Any = None  # the fit draws nothing; this lets code that seeds every model run unchanged
 
-    def _problem(self, y: Any, sample_weight: Any, rows: int) -> tuple[Array, Array, Array]:
+    def _problem(self, y: Any, sample_weight: Any, x: Array) -> tuple[Array, Array, Array]:
         """A column of 0 or 1 for each score, each row's own weight, and that of its class."""
-        codes, weights = self._encode(y, rows, fewest=2), validation.as_weights(sample_weight, rows)
+        codes, weights = self._encode(y, len(x), fewest=2), validation.as_weights(sample_weight, x)
         targets = np.eye(len(self.classes_))[:, int(len(self.classes_) == 2) :][codes]
         return targets, weights, validation.class_weights(self.class_weight, self.classes_, codes, weights)[codes]
 
@@ -135,7 +135,7 @@ class _LinearClassifier(Classifier):
         limits = validation.at_least(self.tol, "tol", 0), validation.count(self.max_iter, "max_iter")
         w, self.n_iter_, converged = numerics.minimize(objective, start, *limits)
         if not converged:
-            validation.warn("ConvergenceWarning", f"{type(self).__name__} has not converged: raise max_iter")
+            validation.warn_unconverged(f"{type(self).__name__} has not converged: raise max_iter")
         coefficients = basis @ w[: len(stretch)]
         return np.vstack([coefficients, w[-1] - center @ coefficients]).T if offset else coefficients.T
 
@@ -153,7 +153,7 @@ class LogisticRegression(_LinearClassifier, ProbabilisticClassifier):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to a label for each row."""
         with self._fitting(X) as x:
-            targets, weights, by_class = self._problem(y, sample_weight, len(x))
+            targets, weights, by_class = self._problem(y, sample_weight, x)
             loss = _BINARY if targets.shape[1] == 1 else _MULTINOMIAL
             offset = validation.flag(self.fit_intercept, "fit_intercept")
             self._keep(self._minimize(loss, x, targets, (weights * by_class)[:, None], offset=offset), x.shape[1])
@@ -169,7 +169,7 @@ class LinearSVC(_LinearClassifier):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to a label for each row."""
         with self._fitting(X) as x:
-            targets, weights, by_class = self._problem(y, sample_weight, len(x))
+            targets, weights, by_class = self._problem(y, sample_weight, x)
             # As in LIBLINEAR, the intercept is penalised, and a class's weight counts only against the rest.
             inputs = (
                 np.column_stack([x, np.ones(len(x))]) if validation.flag(self.fit_intercept, "fit_intercept") else x

@@ -103,7 +103,7 @@ class _Perceptron(Estimator):
             if stalled > patience:
                 break
         else:
-            validation.warn("ConvergenceWarning", f"the loss of {type(self).__name__} is still falling: raise max_iter")
+            validation.warn_unconverged(f"the loss of {type(self).__name__} is still falling: raise max_iter")
         self.n_iter_ = len(self.loss_curve_)
         self.coefs_ = [weight.numpy().astype(np.float64) for weight, _ in layers]
         self.intercepts_ = [bias.numpy().astype(np.float64) for _, bias in layers]

@@ -5,14 +5,13 @@ The graphs name all of their dimensions and take every number as an input, so ea
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError
+from basalt_compile.errors import ParameterError, import_extra
 from basalt_compile.frontend import leaves
 from basalt_compile.frontend.function import Function, compile
 from basalt_compile.frontend.tensor import Tensor
@@ -85,40 +84,26 @@ def compress(x: Array, weights: Array, center: Array) -> Array:
     return (turn * np.sqrt(np.maximum(squares, 0))).T @ (axes * stretch).T * lengths
 
 
-def _direction(gradient: Array, history: collections.deque[tuple[Array, Array, float]]) -> Array:
-    """The gradient times L-BFGS's estimate of the inverse Hessian."""
-    result, shares = gradient.copy(), []
-    for step, change, curvature in reversed(history):
-        shares.append(np.vdot(step, result) / curvature)
-        result -= shares[-1] * change
-    if history:
-        _, change, curvature = history[-1]
-        result *= curvature / np.vdot(change, change)
-    for (step, change, curvature), share in zip(history, reversed(shares), strict=True):
-        result += (share - np.vdot(change, result) / curvature) * step
-    return result
+@functools.cache
+def _thread_pools() -> Any:
+    """Those of the libraries that are loaded once SciPy's optimizers are. Finding them takes milliseconds."""
+    return import_extra("threadpoolctl", "sklearn").ThreadpoolController()
 
 
 def minimize(
     objective: Callable[[Array], tuple[float, Array]], start: Array, tolerance: float, most_steps: int
 ) -> tuple[Array, int, bool]:
     """The minimum of a convex function with a gradient, by L-BFGS; the steps taken; and whether they sufficed."""
-    point, (value, gradient) = start, objective(start)
-    history: collections.deque[tuple[Array, Array, float]] = collections.deque(maxlen=REMEMBERED_STEPS)
-    for taken in range(1, most_steps + 1):
-        step = -_direction(gradient, history)
-        while True:
-            next_value, next_gradient = objective(point + step)
-            wanted = 1e-4 * np.vdot(gradient, step)
-            if next_value <= value + wanted:
-                break
-            if not -wanted > EPSILON * abs(value):  # rounding hides whatever is left to gain
-                return point, taken, True
-            step = step / 2
-        change = next_gradient - gradient
-        if (curvature := float(np.vdot(step, change))) > 0:
-            history.append((step, change, curvature))
-        point, value, gradient = point + step, next_value, next_gradient
-        if np.linalg.norm(gradient) <= tolerance:
-            return point, taken, True
-    return point, most_steps, False
+
+    def flattened(point: Array) -> tuple[float, Array]:
+        value, gradient = objective(point.reshape(start.shape))
+        return value, gradient.ravel()
+
+    if not start.size:
+        return start, 1, True
+    # It also ends where rounding hides whatever is left to gain. Only status 1 says that the steps ran out.
+    options = {"maxcor": REMEMBERED_STEPS, "gtol": tolerance, "ftol": EPSILON, "maxiter": most_steps, "maxfun": np.inf}
+    optimize = import_extra("scipy.optimize", "sklearn")
+    with _thread_pools().limit(limits=1, user_api="blas"):  # its idle threads would spin against the objective's
+        result = optimize.minimize(flattened, start.ravel(), jac=True, method="L-BFGS-B", options=options)
+    return result.x.reshape(start.shape), int(result.nit), result.status != 1

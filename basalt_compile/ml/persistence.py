@@ -6,6 +6,7 @@ list, or an object with one key that says what it is: `array`, `labels`, `tuple`
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -66,7 +67,8 @@ def describe(estimator: Estimator) -> tuple[dict[str, Any], dict[str, Array], di
         raise UnsupportedError(f"{type(estimator).__name__} is not one of Basalt's estimators: save its to_graph()")
     estimator._check_fitted()
     arrays: dict[str, Array] = {}
-    options = {name: _encode(value, name, arrays) for name, value in estimator.get_params().items()}
+    names = sorted(option.name for option in dataclasses.fields(estimator))
+    options = {name: _encode(getattr(estimator, name), name, arrays) for name in names}
     fitted = {name: _encode(value, name, arrays) for name, value in vars(estimator).items() if is_fitted_name(name)}
     return {"algorithm": algorithm.value, "options": options, "fitted": fitted}, arrays, {}
 
@@ -74,8 +76,8 @@ def describe(estimator: Estimator) -> tuple[dict[str, Any], dict[str, Array], di
 def restore(description: Mapping[str, Any], arrays: Mapping[str, Array], graphs: Mapping[str, Graph]) -> Estimator:
     """The estimator that `describe` described. Building its graph checks that the attributes fit together."""
     try:
-        estimator = ESTIMATORS[Algorithm(description["algorithm"])]()
-        estimator.set_params(**{name: _decode(value, arrays) for name, value in description["options"].items()})
+        options = {name: _decode(value, arrays) for name, value in description["options"].items()}
+        estimator = ESTIMATORS[Algorithm(description["algorithm"])](**options)
         for name, value in description["fitted"].items():
             if not is_fitted_name(name):
                 raise ValueError(f"{name!r} is not a fitted attribute")

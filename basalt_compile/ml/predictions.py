@@ -8,7 +8,7 @@ of a class; `graph_of` turns that into a label.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from basalt_compile.frontend import leaves
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.tensor import Tensor, derived, lift
 from basalt_compile.graph.dtypes import Array
-from basalt_compile.ops import effects, given, trees
+from basalt_compile.ops import effects, schemas, trees
 from basalt_compile.ops import leaves as leaf_nodes
 
 Methods = dict[str, Tensor]
@@ -39,11 +39,6 @@ def fitted(array: Any, name: str, dtype: Any = np.float64) -> Tensor:
     return derived(leaf_nodes.constant(array, dtype, name=name))
 
 
-def named(x: Tensor, names: Iterable[str] | None) -> Tensor:
-    """The input `x`, such that a call fails if it is given a DataFrame with other columns than these."""
-    return x if names is None else derived(given.named_columns(x._node, tuple(map(str, names))))
-
-
 def finite(x: Tensor, model: Any) -> Tensor:
     """`x`, such that a call fails if it has NaN or an infinity."""
     message = f"the features have NaN or infinity, which {type(model).__name__} cannot take: impute missing values"
@@ -55,17 +50,29 @@ def has_numeric_labels(model: Any) -> bool:
     return bool(model.classes_.dtype.kind in "biuf")
 
 
+def _classes(model: Any, method: str) -> tuple[schemas.Label, ...]:
+    """The classes that a method's result is about. One that has a score for each pair of them has none."""
+    labels = getattr(model, "classes_", ())
+    by_pairs = method == "decision_function" and getattr(model, "decision_function_shape", "") == "ovo"
+    if not len(labels) or method == "transform" or (by_pairs and len(labels) > 2):
+        return ()
+    return tuple(labels.tolist() if has_numeric_labels(model) else map(str, labels))
+
+
 def graph_of(model: Any, x: Tensor, methods: Methods, method: str) -> Graph:
     """One method as a graph. Tensors hold no text, so a string label stays an index into `classes_`."""
     if not isinstance(method, str) or method not in methods:
         raise ParameterError(f"{type(model).__name__} has no method {method!r}: use one of {', '.join(methods)}")
-    result = methods[method]
-    if method == "predict" and hasattr(model, "classes_") and has_numeric_labels(model):
+    result, classes = methods[method], _classes(model, method)
+    if method == "predict" and classes and has_numeric_labels(model):
         labels = model.classes_
         if labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels))):
-            return Graph([x], result.astype(labels.dtype))
-        result = fn.take(fitted(labels, "classes", labels.dtype), result, 0)
-    return Graph([x], result)
+            result = result.astype(labels.dtype)
+        else:
+            result = fn.take(fitted(labels, "classes", labels.dtype), result, 0)
+    if result.shape[1:] not in ((), (len(classes),)):
+        classes = ()
+    return Graph([x], lift(schemas.explained)(result, schemas.Meaning(type(model).__name__, method, classes)))
 
 
 def single(values: Tensor) -> Tensor:
@@ -125,17 +132,12 @@ def network_classifier(model: Any, x: Tensor) -> Methods:
     return {name: value for name, value in from_logits(network(model, x)).items() if name != "decision_function"}
 
 
-def naive_bayes(model: Any, x: Tensor) -> Methods:
-    """Gaussian naive Bayes."""
+def joint_likelihoods(model: Any, x: Tensor) -> Tensor:
+    """Gaussian naive Bayes: the logarithm of each class's prior times its density."""
     with np.errstate(divide="ignore"):
         offsets = np.log(model.class_prior_) - 0.5 * np.log(2 * math.pi * model.var_).sum(1)
     squares = fn.square(finite(x, model)[:, None, :] - fitted(model.theta_, "theta")) / fitted(model.var_, "var")
-    joint = fitted(offsets, "offsets") - 0.5 * squares.sum(2)
-    return {
-        "predict": joint.argmax(1),
-        "predict_proba": fn.softmax(joint, 1),
-        "predict_log_proba": fn.log_softmax(joint, 1),
-    }
+    return fitted(offsets, "offsets") - 0.5 * squares.sum(2)
 
 
 def squared_distances(x: Tensor, points: Tensor) -> Tensor:

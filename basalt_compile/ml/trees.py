@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError, import_extra
+from basalt_compile.errors import import_extra
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.ml import ensembles, validation
@@ -45,13 +45,10 @@ class _Grown(Estimator):
         learner = getattr(import_extra(module, "sklearn"), name)(**self.get_params())
         with self._fitting(X) as x:
             targets = self._checked_targets(y, len(x))
-            weights = None if sample_weight is None else validation.as_weights(sample_weight, len(x))
+            weights = None if sample_weight is None else validation.as_weights(sample_weight, x)
             if not isinstance(self.random_state, int | np.integer | np.random.RandomState):
                 learner.random_state = int(validation.generator(self.random_state).integers(2**32))
-            try:
-                learner.fit(x, targets, sample_weight=weights)
-            except ValueError as error:
-                raise ParameterError(str(error)) from error
+            learner.fit(x, targets, sample_weight=weights)
             self.tables_, self.feature_importances_ = self._tabulate(learner), learner.feature_importances_
         return self
 

@@ -1,7 +1,7 @@
-"""What a call's table was like before it became an input's plain numbers: its columns' names and types.
+"""What a call's table was like before it became an input's plain numbers: its columns' types.
 
-An imported model may depend on both, as its library does. `frontend.tables` looks at the caller's table for these
-primitives. Where nobody does, as in exported C, the table is an array of the input's own dtype.
+An imported model may depend on them, as its library does. `frontend.tables` looks at the caller's table for this
+primitive. Where nobody does, as in exported C, the table is an array of the input's own dtype.
 """
 
 from __future__ import annotations
@@ -39,22 +39,11 @@ def kind_of(dtype: DType) -> Kind:
     return {2: Kind.FLOAT16, 4: Kind.FLOAT32}.get(dtype.itemsize if dtype.kind == "f" else 8, Kind.FLOAT64)
 
 
-def _valid_named_columns(x: Node, *, names: tuple[str, ...]) -> None:
-    rules.expect(x.shape[1:] == (len(names),), "the names are not those of a table's columns")
-
-
 def _valid_given_kind(x: Node, *, columns: tuple[int, ...]) -> None:
     width = x.shape[1] if x.rank == 2 else None
     rules.expect(isinstance(width, int) and all(0 <= column < width for column in columns), "a column does not exist")
 
 
-NAMED_COLUMNS = composite(
-    "named_columns",
-    lambda x, names: x,
-    reference=lambda x, names: x,
-    gradient=lambda g, y, x: g,
-    valid=_valid_named_columns,
-)
 GIVEN_KIND = composite(
     "given_kind",
     lambda x, columns: leaves.constant(int(kind_of(x.dtype)), dtypes.INT32),
@@ -63,11 +52,6 @@ GIVEN_KIND = composite(
     infer=lambda x, columns: ((), dtypes.INT32),
     valid=_valid_given_kind,
 )
-
-
-def named_columns(x: Node, names: tuple[str, ...]) -> Node:
-    """The input `x`; but a call that gives it a DataFrame with other columns than these fails."""
-    return NAMED_COLUMNS.make(x, names=names)
 
 
 def given_kind(x: Node, columns: tuple[int, ...]) -> Node:

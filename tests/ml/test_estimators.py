@@ -98,19 +98,23 @@ def test_inside_a_pipeline_and_a_grid_search_which_then_imports():
 
 def test_without_scikit_learn(tmp_path):
     bc.save(tmp_path / "tree.basalt", ml.fit("decision_tree_classifier", X, NAMES))
+    bc.save(tmp_path / "kmeans.basalt", ml.fit("kmeans", X, n_clusters=3))
     script = """
 import sys
 sys.modules.update(sklearn=None, scipy=None, pandas=None)
 import basalt_compile as bc
-print(bc.load("tree.basalt").predict([[5, 3, 1, 0]]), bc.ml.fit("gaussian_nb", [[0], [1]], ["a", "b"]).predict([[1]]))
-try:
-    bc.ml.fit("random_forest_regressor", [[0], [1]], [0, 1])
-except bc.UnsupportedError as error:
-    print(error)
+tree, row = bc.load("tree.basalt"), [[5, 3, 1, 0]]
+bc.save("again.basalt", bc.load("kmeans.basalt"))
+print(tree.predict(row), bc.load("again.basalt").transform(row).shape)
+for call in (lambda: bc.ml.fit("ridge", row, [0]), lambda: tree.fit(row, [0]), lambda: tree.score(row, [0])):
+    try:
+        call()
+    except bc.UnsupportedError as error:
+        print(error)
 """
     output = run_python("-c", script, cwd=tmp_path)
-    assert "['setosa'] ['b']" in output
-    assert "'sklearn' extra" in output
+    assert "['setosa'] (1, 3)" in output
+    assert output.count("'sklearn' extra") == 3
 
 
 def test_a_model_outlives_its_context_and_a_failed_refit():
@@ -143,7 +147,7 @@ def test_a_damaged_description_is_refused():
         (lambda: ml.fit("ridge", X, VALUES).predict(X[:, :3]), "3 features, but Ridge is expecting 4"),
         (lambda: ml.fit("ridge", FRAME, VALUES).predict(FRAME.iloc[:, ::-1]), "same order"),
         (lambda: ml.fit("ridge", FRAME, VALUES).predict(FRAME.iloc[:, 1:]), "sepal length .* are missing"),
-        (lambda: ml.fit("ridge", X, VALUES, alpah=1), "no option 'alpah'"),
+        (lambda: ml.fit("ridge", X, VALUES, alpah=1), "Invalid parameter 'alpah'"),
         (lambda: ml.fit("lasso", X, VALUES), "no algorithm 'lasso'"),
         (lambda: ml.Ridge().predict(X), "not fitted"),
         (lambda: ml.predict(ml.fit("pca", X), X), "transform"),

@@ -94,8 +94,7 @@ def test_a_whole_pipeline_with_named_columns_and_string_labels():
         bc.compile(bc.from_sklearn(columns, method="transform"))(frame), columns.transform(frame)
     )
     np.testing.assert_array_equal(ml.predict(model, frame), model.predict(frame))
-    with pytest.raises(bc.ParameterError, match="same order"):
-        ml.predict(model, frame.iloc[:, ::-1])
+    np.testing.assert_array_equal(ml.predict(model, frame.iloc[:, ::-1]), model.predict(frame))
 
 
 def test_trees_round_to_float32_before_they_compare():
@@ -119,7 +118,7 @@ def test_forests_average_probabilities_and_keep_their_labels():
             lambda: bc.from_sklearn(make_pipeline(pre.SplineTransformer(), linear_model.Ridge()).fit(X, VALUES)),
             "step 'splinetransformer': SplineTransformer",
         ),
-        (lambda: bc.from_sklearn(pre.OneHotEncoder().fit([["red"]]), method="transform"), "'red'"),
+        (lambda: bc.from_sklearn(pre.OneHotEncoder().fit([[b"red"]]), method="transform"), "b'red'"),
         (lambda: bc.from_sklearn(linear_model.Ridge()), "not fitted"),
         (lambda: bc.from_sklearn(linear_model.Ridge().fit(X, VALUES), method="predict_proba"), "no method"),
         (lambda: ml.predict(linear_model.Ridge().fit(X, VALUES), GAPS), "NaN"),
@@ -156,13 +155,12 @@ def test_xgboost_regressors(options):
     [lambda model: model, make_pipeline, lambda model: GridSearchCV(model, {"max_depth": [3]}, cv=2)],
     ids=["bare", "in a pipeline", "in a search"],
 )
-def test_xgboost_after_a_sparse_step_is_refused(wrapped):
+def test_xgboost_after_a_sparse_step_takes_zeros_as_missing(wrapped):
     needs_module("treelite")
     last, codes = wrapped(needs_module("xgboost").XGBRegressor(n_estimators=3, n_jobs=1)), X[:, 3:]
-    with pytest.raises(bc.UnsupportedError, match="sparse matrix"):
-        bc.from_sklearn(make_pipeline(pre.OneHotEncoder(), last).fit(codes, VALUES))
-    dense = make_pipeline(pre.OneHotEncoder(sparse_output=False), last).fit(codes, VALUES)
-    np.testing.assert_allclose(ml.predict(dense, codes), dense.predict(codes), atol=1e-6)
+    for sparse in (True, False):
+        model = make_pipeline(pre.OneHotEncoder(sparse_output=sparse), last).fit(codes, VALUES)
+        np.testing.assert_allclose(ml.predict(model, codes), model.predict(codes), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -107,15 +107,15 @@ def named_models():
     yield lightgbm.LGBMRegressor(**QUIET).fit(FRAME, Y).booster_
 
 
-def test_a_call_checks_the_names_and_order_of_columns():
+def test_a_call_takes_columns_by_name():
     for model in named_models():
         function = imported(model)
         np.testing.assert_array_equal(function(FRAME), function(pd.DataFrame(X)))
-        for table, cause in (FRAME.iloc[:, ::-1], "same order"), (FRAME.rename(columns={"a": "z"}), "'z'. are new"):
+        np.testing.assert_array_equal(function(FRAME.iloc[:, ::-1].assign(note="new")), function(X))
+        faults = {"'a'. are missing, and .'z'. are new": FRAME.rename(columns={"a": "z"})}
+        for cause, table in (faults | {"several columns named 'a'": FRAME[["a", *FRAME]]}).items():
             with pytest.raises(bc.ParameterError, match=cause):
                 function(table)
-        with pytest.raises(bc.ParameterError, match="same order"):
-            ml.predict(model, FRAME.iloc[:, ::-1])
 
 
 def test_categories_beyond_float64_stay_apart():
@@ -127,8 +127,10 @@ def test_categories_beyond_float64_stay_apart():
     np.testing.assert_allclose(ml.predict(model, ids), [0, 1, 2, 3], atol=1e-9)
     with pytest.raises(bc.UnsupportedError, match="dtype='int64'"):
         bc.from_sklearn(model)
+    function = imported(model, dtype="int64")
+    np.testing.assert_allclose(function(pd.DataFrame(ids).astype({1: float})), [0, 1, 2, 3], atol=1e-9)
     with pytest.raises(bc.ParameterError, match="some columns are floats"):
-        imported(model, dtype="int64")(pd.DataFrame(ids).astype({1: float}))
+        function(pd.DataFrame(ids).astype({0: float}))
 
 
 @pytest.mark.parametrize("ordered", [False, True])

@@ -20,7 +20,7 @@ from tests.support import needs_program
 
 # Loops, forests, neighbours and what a graph asks about a table have suites of their own.
 TESTED_ELSEWHERE = {"loop", "closed_loop", "scan", "step_variable", "step_input", "final", "stacked", "forest"}
-TESTED_ELSEWHERE |= {"named_columns", "given_kind", "nearest"}
+TESTED_ELSEWHERE |= {"named_columns", "explained", "given_kind", "nearest"}
 TESTED_ELSEWHERE |= {"incoming_gradient", "with_gradient", "no_gradient", "starts_at"}  # with PyTorch's models
 TESTED_ELSEWHERE |= {"with_scale"}  # with TensorFlow Lite's
 # So have quantised layers, in tests/kernels and tests/differential.

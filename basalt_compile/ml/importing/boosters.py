@@ -16,7 +16,7 @@ from basalt_compile.errors import UnsupportedError, import_extra
 from basalt_compile.frontend import functions as fn
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.ml import predictions
-from basalt_compile.ml.importing import lightgbm_text
+from basalt_compile.ml.importing import booster_categories, lightgbm_text
 from basalt_compile.ml.importing.registry import converts
 from basalt_compile.ml.importing.table import Table, has, kind_of, rounded
 from basalt_compile.ml.predictions import Methods
@@ -79,14 +79,13 @@ def _link(links: dict[str, _Link], name: str) -> _Link:
     return links[name]
 
 
-def _xgboost_results(booster: Any, x: Tensor) -> _Results:
+def _xgboost_results(parsed: Any, x: Tensor) -> _Results:
     """XGBoost compares and adds up in float32."""
-    parsed = import_extra("treelite", "trees").frontend.from_xgboost(booster)
     header = parsed.get_header_accessor().get_field
     outputs = np.maximum(header("target_id"), 0) * header("num_class").max() + np.maximum(header("class_id"), 0)
     trees = [_tree(parsed.get_tree_accessor(index).get_field, int(output)) for index, output in enumerate(outputs)]
     tables = tabulate(trees, int(header("num_feature")[0]), np.float32, header("base_scores").astype(np.float32))
-    margins = predictions.walk_trees(x, tables)
+    margins = predictions.walk_trees(x, tables, truncate=True)
     values = _link(_XGBOOST_LINKS, header("postprocessor"))(margins)
     return _Results(margins.astype("float64"), values.astype("float64"))
 
@@ -102,25 +101,46 @@ def _methods(model: Any, results: _Results) -> Methods:
     )
 
 
+def _without_categories(booster: Any) -> tuple[str, list[dict[str, Any]]]:
+    """A model's JSON, less the lists of categories, which Treelite refuses; and those lists."""
+    document = json.loads(booster.save_raw("json"))
+    trees = document["learner"]["gradient_booster"]
+    stored = trees.get("gbtree", trees)["model"].pop("cats", {})
+    return json.dumps(document), stored.get("enc", [])
+
+
+def _xgboost_features(model: Any, booster: Any, table: Table) -> Tensor:
+    """The numbers that XGBoost's trees see."""
+    categorical = np.array([kind == "c" for kind in booster.feature_types or ()], bool)
+    stored = _without_categories(booster)[1] if categorical.any() else []
+    x = booster_categories.encoded(table, booster_categories.of_xgboost(stored, table), closed=True)
+    if table.sparse:  # what the matrix does not store is missing
+        if table.stores_zeros:
+            raise UnsupportedError(
+                "XGBoost tells the zeros that a step stores in its sparse matrix from those that are left out, which a "
+                "graph cannot: fit it on a dense table, as with sparse_threshold=0 in ColumnTransformer"
+            )
+        x = fn.where(x == 0, np.nan, x)
+    x = x.astype("float32")
+    if (missing := getattr(model, "missing", None)) is not None and not np.isnan(missing):
+        x = fn.where(x == float(missing), np.nan, x)
+    return fn.where((x < 0) & categorical, -1, x) if categorical.any() else x  # so that -0.5 is not category 0
+
+
 @converts("Booster XGBClassifier XGBRegressor XGBRanker XGBRFClassifier XGBRFRegressor", "xgboost")
 def _xgboost(model: Any, table: Table) -> Methods:
     booster = model.get_booster() if hasattr(model, "get_booster") else model
     learner = json.loads(booster.save_config())["learner"]
     if learner["gradient_booster"]["name"] == "gblinear":
         raise UnsupportedError("XGBoost's gblinear cannot be imported: only its trees can")
-    if table.sparse:
-        raise UnsupportedError(
-            "XGBoost was fitted on a sparse matrix, whose zeros it takes as missing: fit it with "
-            "sparse_output=False in OneHotEncoder, or sparse_threshold=0 in ColumnTransformer"
-        )
+    x, reader = _xgboost_features(model, booster, table), import_extra("treelite", "trees").frontend
     if booster is not model and hasattr(model, "best_iteration"):  # only the wrappers stop at it by themselves
         booster = booster[: model.best_iteration + 1]
     if "c" in (booster.feature_types or ()):
-        raise UnsupportedError("XGBoost's categorical features cannot be imported: one-hot encode them")
-    x = table.values.astype("float32")
-    if (missing := getattr(model, "missing", None)) is not None and not np.isnan(missing):
-        x = fn.where(x == float(missing), np.nan, x)
-    results, objective = _xgboost_results(booster, x), learner["objective"]["name"]
+        parsed = reader.from_xgboost_json(_without_categories(booster)[0])
+    else:
+        parsed = reader.from_xgboost(booster)
+    results, objective = _xgboost_results(parsed, x), learner["objective"]["name"]
     if hasattr(model, "classes_") and results.values.shape[1] != 1 and not objective.startswith("multi:"):
         raise UnsupportedError(f"{type(model).__name__} has several labels for each row: fit a model for each")
     if booster is model and objective == "multi:softmax":
@@ -128,9 +148,9 @@ def _xgboost(model: Any, table: Table) -> Methods:
     return _methods(model, results)
 
 
-def _with_known_categories(x: Tensor, table: Table, counts: list[int]) -> Tensor:
-    """LightGBM pairs a DataFrame's `category` columns with those of the fit in order. What is new there is missing."""
-    categorical, absent = has(table.column_kinds, Kind.CATEGORY), ~has(table.kind, Kind.CATEGORY)
+def _with_known_categories(table: Table, counts: list[int]) -> Tensor:
+    """Categories that are their own codes. LightGBM pairs a DataFrame's `category` columns with them in order."""
+    x, categorical, absent = table.real, has(table.column_kinds, Kind.CATEGORY), ~has(table.kind, Kind.CATEGORY)
     numbers = fn.cumsum(categorical.astype("int64"))
     limits = fn.take(np.array([0, *counts], np.float64), fn.minimum(numbers, len(counts)))
     known = (x >= 0) & (x < limits) & (x == fn.floor(x))
@@ -139,20 +159,14 @@ def _with_known_categories(x: Tensor, table: Table, counts: list[int]) -> Tensor
     return fn.where(absent, x, fn.where(categorical & ~known, np.nan, x))
 
 
-def _lightgbm_features(booster: Any, table: Table) -> Tensor:
-    """The numbers that LightGBM's trees see."""
+def _lightgbm_features(booster: Any, text: str, summaries: list[str], table: Table) -> Tensor:
+    """The numbers that LightGBM's trees see. A category that is new is missing."""
     listed = booster.pandas_categorical or ()
-    if any(list(categories) != list(range(len(categories))) for categories in listed):
-        raise UnsupportedError(
-            "this LightGBM model renumbers the categories of DataFrame columns, which a graph never sees: fit it on "
-            "their .cat.codes, and name them in categorical_feature"
-        )
-    x, counts = table.real, [len(categories) for categories in listed]
-    if counts:
-        x = _with_known_categories(x, table, counts)
+    if listed and all(list(categories) == list(range(len(categories))) for categories in listed):
+        x = _with_known_categories(table, [len(categories) for categories in listed])
     else:
-        message = "the DataFrame has a column of dtype category, but LightGBM was fitted without one: give its codes"
-        x = predictions.guard(x, ~has(table.kind, Kind.CATEGORY), message)
+        located = booster_categories.of_lightgbm(listed, text, summaries, table)
+        x = booster_categories.encoded(table, located, closed=False)
     # It turns an array of integers into float32, but not a DataFrame of them.
     x = fn.where(has(table.kind, FLOATS | Kind.FRAME), x, rounded(x, kind_of("float32")))
     return fn.where(fn.abs(x) <= LIGHTGBM_ZERO, 0, x)
@@ -161,12 +175,13 @@ def _lightgbm_features(booster: Any, table: Table) -> Tensor:
 @converts("Booster LGBMClassifier LGBMRegressor LGBMRanker", "lightgbm")
 def _lightgbm(model: Any, table: Table) -> Methods:
     booster = getattr(model, "booster_", model)
-    header, *listed = lightgbm_text.sections(booster.model_to_string())
+    header, *listed = lightgbm_text.sections(text := booster.model_to_string())
     if any(fields.get("is_linear") == "1" for fields in listed):
         raise UnsupportedError("LightGBM's linear_tree cannot be imported")
     if booster is not model and model.get_params().get("pred_early_stop"):
         raise UnsupportedError("LightGBM's pred_early_stop cannot be imported")
-    x, width, outputs = _lightgbm_features(booster, table), len(table.kinds), int(header["num_tree_per_iteration"])
+    x = _lightgbm_features(booster, text, header["feature_infos"].split(), table)
+    width, outputs = len(table.kinds), int(header["num_tree_per_iteration"])
     trees = [lightgbm_text.tree(fields, width, index % outputs) for index, fields in enumerate(listed)]
     if any(tree.feature.max() >= width for tree in trees):
         x, width = fn.concatenate([x, fn.where(x == 0, np.nan, x)], 1), 2 * width

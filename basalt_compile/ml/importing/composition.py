@@ -15,18 +15,25 @@ from basalt_compile.ml.importing.registry import check, class_key, convert, conv
 from basalt_compile.ml.importing.table import Table
 from basalt_compile.ml.predictions import Methods
 
-_SEARCHES = "GridSearchCV RandomizedSearchCV HalvingGridSearchCV HalvingRandomSearchCV"
+_WRAPPERS = "FrozenEstimator GridSearchCV RandomizedSearchCV HalvingGridSearchCV HalvingRandomSearchCV"
 
 
 def _passes_through(step: Any) -> bool:
     return step is None or (isinstance(step, str) and step == "passthrough")
 
 
+def _wrapped(model: Any) -> Any:
+    """The model for which a search or a frozen estimator stands, or None."""
+    return model.estimator if class_key(model)[1] == "FrozenEstimator" else getattr(model, "best_estimator_", None)
+
+
 def first_step(model: Any) -> Any:
     """The model that a pipeline or a search gives its features to."""
     check(model)
+    if class_key(model) == ("sklearn", "CalibratedClassifierCV"):
+        return first_step(model.calibrated_classifiers_[0].estimator)
     if class_key(model) != ("sklearn", "Pipeline"):
-        return first_step(model.best_estimator_) if hasattr(model, "best_estimator_") else model
+        return model if (inner := _wrapped(model)) is None else first_step(inner)
     for name, step in model.steps:
         if not _passes_through(step):
             with _naming(name):
@@ -38,7 +45,7 @@ def last_step(model: Any) -> Any:
     """The model whose results a pipeline or a search gives."""
     if class_key(model) == ("sklearn", "Pipeline"):
         return last_step(model.steps[-1][1])
-    return last_step(model.best_estimator_) if hasattr(model, "best_estimator_") else model
+    return model if (inner := _wrapped(model)) is None else last_step(inner)
 
 
 def fitted_columns(model: Any) -> tuple[int, Sequence[str] | None]:
@@ -81,7 +88,7 @@ def _pipeline(model: Any, table: Table) -> Methods:
     *earlier, (name, last) = model.steps
     table = _through(earlier, table)
     with _naming(name):
-        return {"transform": table.real} if _passes_through(last) else convert(last, table)
+        return {"transform": table.result} if _passes_through(last) else convert(last, table)
 
 
 def _side_by_side(model: Any, parts: Iterable[tuple[str, Any, Table]]) -> Table:
@@ -91,12 +98,18 @@ def _side_by_side(model: Any, parts: Iterable[tuple[str, Any, Table]]) -> Table:
         if (weight := (model.transformer_weights or {}).get(name)) is not None:
             result = result.with_number(weight)
             result = result.computed(result.real * result.number(weight))
+            result = replace(result, stores_zeros=result.stores_zeros or not weight)
         results.append(result)
     if not results:
         raise UnsupportedError(f"this {type(model).__name__} drops every column")
-    values = fn.concatenate([result.real for result in results], 1)
-    kinds, sparse = [kind for result in results for kind in result.kinds], any(result.sparse for result in results)
-    return replace(results[0], values=values, kinds=kinds, sparse=sparse).merged(model)
+    return Table(
+        fn.concatenate([result.stored for result in results], 1),
+        results[0].source,
+        [kind for result in results for kind in result.kinds],
+        [origin for result in results for origin in result.origins],
+        sparse=any(result.sparse for result in results),
+        stores_zeros=any(result.sparse and result.stores_zeros for result in results),
+    ).merged(model)
 
 
 @transforms("ColumnTransformer")
@@ -112,11 +125,11 @@ def _feature_union(model: Any, table: Table) -> Table:
     return _side_by_side(model, [(name, step, table) for name, step in model.transformer_list if step != "drop"])
 
 
-@transforms(_SEARCHES)
-def _search_as_step(model: Any, table: Table) -> Table:
-    return transform(model.best_estimator_, table)
+@transforms(_WRAPPERS)
+def _wrapper_as_step(model: Any, table: Table) -> Table:
+    return transform(_wrapped(model), table)
 
 
-@converts(_SEARCHES)
-def _search(model: Any, table: Table) -> Methods:
-    return convert(model.best_estimator_, table)
+@converts(_WRAPPERS)
+def _wrapper(model: Any, table: Table) -> Methods:
+    return convert(_wrapped(model), table)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import UnsupportedError
+from basalt_compile.errors import UnsupportedError, import_extra
 from basalt_compile.frontend import functions as fn
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.ml import ensembles, predictions
@@ -21,7 +21,6 @@ predicts(
     "LassoLarsIC MultiTaskLasso MultiTaskElasticNet OrthogonalMatchingPursuit BayesianRidge ARDRegression "
     "HuberRegressor QuantileRegressor TheilSenRegressor SGDRegressor PassiveAggressiveRegressor LinearSVR"
 )(predictions.linear_regressor)
-predicts("GaussianNB")(predictions.naive_bayes)
 predicts("KMeans MiniBatchKMeans")(predictions.clusters)
 
 
@@ -63,6 +62,16 @@ def _margin_classifier(model: Any, x: Tensor) -> Methods:
     _refuse_several_labels(model, hasattr(model, "_label_binarizer") and "multilabel" in model._label_binarizer.y_type_)
     scores = predictions.affine(model, x)
     return _against_the_rest(scores) if getattr(model, "loss", "") == "log_loss" else predictions.from_margins(scores)
+
+
+@predicts("GaussianNB")
+def _naive_bayes(model: Any, x: Tensor) -> Methods:
+    """With SciPy's roundings: an isotonic calibration tells apart probabilities that are a few last places from 1."""
+    joint = predictions.joint_likelihoods(model, x)
+    best, top = joint.argmax(1), joint.max(1, keepdims=True)
+    others = fn.where(best[:, None] == fn.arange(len(model.classes_)), 0, fn.exp(joint - top)).sum(1, keepdims=True)
+    logarithms = joint - (fn.log1p(others) + top)
+    return {"predict": best, "predict_proba": fn.exp(logarithms), "predict_log_proba": logarithms}
 
 
 @predicts("MLPClassifier")
@@ -108,10 +117,22 @@ def _boosted(model: Any, x: Tensor) -> Methods:
     return ensembles.boosted(model, x, ensembles.boosted_tables(model))
 
 
+@predicts("IsolationForest")
+def _isolation(model: Any, x: Tensor) -> Methods:
+    """A row is the more abnormal, the shorter its paths are against those of a random search tree."""
+    usual = import_extra("sklearn.ensemble._iforest", "sklearn")._average_path_length([model._max_samples])[0]
+    lengths = predictions.walk_trees(x, ensembles.isolation_tables(model))[:, 0]
+    shares = lengths / predictions.fitted(len(model.estimators_) * usual, "usual") if usual else fn.ones_like(lengths)
+    scores = -(2.0**-shares)
+    margins = scores - predictions.fitted(model.offset_, "offset")
+    return {"predict": 1 - 2 * (margins < 0).astype("int64"), "decision_function": margins, "score_samples": scores}
+
+
 @converts("HistGradientBoostingClassifier HistGradientBoostingRegressor")
 def _histogram_boosted(model: Any, table: Table) -> Methods:
-    x = table.real
-    if model._preprocessor is not None:  # it numbers the categories, and moves their columns to the front
+    if model._preprocessor is None:
+        x = table.real
+    else:  # it numbers the categories, and moves their columns to the front
         named, others = (table.select(np.flatnonzero(model.is_categorical_ == wanted)) for wanted in (True, False))
         x = fn.concatenate([transform(model._preprocessor.named_transformers_["encoder"], named).real, others.real], 1)
     scores = predictions.walk_trees(x, ensembles.histogram_tables(model))

@@ -78,7 +78,7 @@ def _normalizer(model: Any, table: Table) -> Table:
 @transforms("Binarizer")
 def _binarizer(model: Any, table: Table) -> Table:
     above = predictions.finite(table.real, model) > table.number(model.threshold)
-    return table.holding(above.astype("float64"), table.kind)
+    return replace(table.holding(above.astype("float64"), table.kind), stores_zeros=False)
 
 
 @transforms("FunctionTransformer")
@@ -87,12 +87,12 @@ def _function_transformer(model: Any, table: Table) -> Table:
         known = ", ".join(f"np.{function.__name__}" for function in _FUNCTIONS)
         raise UnsupportedError(f"a FunctionTransformer can be imported only with one of {known}, not {model.func!r}")
     if model.validate:
-        table = table.holding(table.values, table.kind)
+        table = table.as_array(table.kind)
     if model.func is None:
         return table
     values = _FUNCTIONS[model.func](table.real)
     if model.func is np.abs:
-        return replace(table, values=values)
+        return replace(table, values=values, origins=[None] * len(table.kinds))
     # NumPy gives an integer the narrowest float that holds it.
     return table.mapped(values, lambda kind: kind | int(Kind.FLOAT16))
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from basalt_compile.errors import ParameterError, UnsupportedError, import_extra
 from basalt_compile.frontend.tensor import Tensor
-from basalt_compile.ml import validation
 from basalt_compile.ml.base import Estimator
+from basalt_compile.ml.conventions import NotFittedError
 from basalt_compile.ml.importing.table import Table, kind_of
 from basalt_compile.ml.predictions import Methods
 
@@ -79,11 +79,11 @@ def check(model: Any) -> None:
         model._check_fitted()
     elif key not in _CONVERTERS and key not in _TRANSFORMERS:
         raise UnsupportedError(f"{name} (from {package}) cannot be imported: docs/estimators.md lists what can")
-    elif name not in ("Booster", "Pipeline"):
+    elif name not in ("Booster", "Pipeline", "FrozenEstimator"):
         try:
             import_extra("sklearn.utils.validation", "sklearn").check_is_fitted(model)
         except AttributeError as error:
-            raise validation.not_fitted(f"this {name} is not fitted yet: call fit first") from error
+            raise NotFittedError(f"this {name} is not fitted yet: call fit first") from error
     if name.endswith("SearchCV") and not hasattr(model, "best_estimator_"):
         raise ParameterError(f"this {name} kept no model: fit it with refit=True")
 
@@ -95,7 +95,7 @@ def convert(model: Any, table: Table) -> Methods:
         return model._methods(table.real)
     if converter := _CONVERTERS.get(class_key(model)):
         return converter(model, table)
-    return {"transform": transform(model, table).real}
+    return {"transform": transform(model, table).result}
 
 
 def transform(model: Any, table: Table) -> Table:

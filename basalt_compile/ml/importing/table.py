@@ -20,7 +20,8 @@ from basalt_compile.frontend import functions as fn
 from basalt_compile.frontend import leaves
 from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph.dtypes import Array
-from basalt_compile.ops import given
+from basalt_compile.ml.importing.source import Source, Usage
+from basalt_compile.ops import given, schemas
 from basalt_compile.ops.given import Kind
 
 _given_kind = lift(given.given_kind)
@@ -61,14 +62,30 @@ class Table:
     """Rows of features. Until a step computes with them, `values` has the input's dtype."""
 
     values: Tensor
-    source: Tensor  # the graph's input
-    kinds: Sequence[Tensor | int]  # for each column its `Kind`, or the column of `source` whose kind it has
+    source: Source
+    kinds: Sequence[Tensor | int]  # for each column its `Kind`, or the column of the input whose kind it has
+    origins: Sequence[Usage | None]  # for each column, that of the input whose numbers or codes it still holds
     sparse: bool = False
+    stores_zeros: bool = False  # the sparse matrix may have entries that are zero
+
+    @property
+    def stored(self) -> Tensor:
+        """The values as float64, for a step that takes codes as well as numbers."""
+        return self.values.astype("float64")
 
     @property
     def real(self) -> Tensor:
-        """The values as float64."""
-        return self.values.astype("float64")
+        """The values as float64, for a step that computes with them."""
+        for usage in filter(None, self.origins):
+            usage.uses.add(schemas.NUMBER)
+        return self.stored
+
+    @property
+    def result(self) -> Tensor:
+        """The values as the output of a graph, in which a category stays its code."""
+        for usage in filter(None, self.origins):
+            usage.uses.add(schemas.CODE if usage.coded else schemas.NUMBER)
+        return self.stored
 
     @functools.cached_property
     def kind(self) -> Tensor:
@@ -76,23 +93,29 @@ class Table:
         unchanged = tuple(kind for kind in self.kinds if isinstance(kind, int))
         kinds = list({id(kind): kind for kind in self.kinds if isinstance(kind, Tensor)}.values())
         if unchanged or not kinds:
-            kinds.append(_given_kind(self.source, unchanged))
+            kinds.append(_given_kind(self.source.x, unchanged))
         return functools.reduce(operator.or_, kinds)
 
     @property
     def column_kinds(self) -> Tensor:
         """A vector with the kind of each column."""
-        return fn.stack([_given_kind(self.source, (kind,)) if isinstance(kind, int) else kind for kind in self.kinds])
+        x = self.source.x
+        return fn.stack([_given_kind(x, (kind,)) if isinstance(kind, int) else kind for kind in self.kinds])
 
     def select(self, indices: Array) -> Table:
         """Some columns, in the given order."""
-        return replace(self, values=columns(self.values, indices), kinds=[self.kinds[index] for index in indices])
+        kinds, origins = [self.kinds[index] for index in indices], [self.origins[index] for index in indices]
+        return replace(self, values=columns(self.values, indices), kinds=kinds, origins=origins)
 
     def holding(self, values: Tensor, kind: Tensor) -> Table:
         """A step's result: an array of one dtype."""
         width = values.shape[1]
         assert isinstance(width, int)
-        return replace(self, values=values, kinds=[kind & int(given.NUMBERS)] * width)
+        return replace(self, values=values, kinds=[kind & int(given.NUMBERS)] * width, origins=[None] * width)
+
+    def as_array(self, kind: Tensor) -> Table:
+        """The same values, in an array of one dtype."""
+        return replace(self.holding(self.values, kind), origins=self.origins)
 
     def computed(self, values: Tensor) -> Table:
         """The result of one operation in this table's float."""
@@ -105,7 +128,7 @@ class Table:
 
     def with_number(self, number: Any) -> Table:
         """The table in the dtype in which it meets a number. Python's numbers adopt the table's dtype."""
-        return self.holding(self.values, self.kind | kind_of(number.dtype)) if isinstance(number, np.generic) else self
+        return self.as_array(self.kind | kind_of(number.dtype)) if isinstance(number, np.generic) else self
 
     def number(self, number: Any) -> Tensor:
         """A number as it is when it meets the table."""
@@ -115,4 +138,4 @@ class Table:
         """The table as a step hands it on: the columns of a DataFrame keep their dtypes, and an array has one."""
         default = import_extra("sklearn", "sklearn").get_config()["transform_output"]
         output = getattr(model, "_sklearn_output_config", {}).get("transform", default)
-        return self.holding(self.values, self.kind) if output == "default" else self
+        return self.as_array(self.kind) if output == "default" else self
