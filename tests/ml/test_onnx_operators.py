@@ -71,6 +71,14 @@ def test_against_onnx_runtime(operator, attributes):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-6, strict=True)
 
 
+def test_skl2onnx_defaults_give_a_table_of_probabilities_and_indices_for_text():
+    labels, x = np.array(["low", "high", "none"])[[0, 1, 2, 1] * 4], np.nan_to_num(ROWS)
+    tree = needs_module("sklearn.tree").DecisionTreeClassifier().fit(x, labels)
+    chosen, chances = outputs(needs_module("skl2onnx").to_onnx(tree, x[:1]), x)
+    np.testing.assert_array_equal(tree.classes_[chosen], tree.predict(x))
+    np.testing.assert_allclose(chances, tree.predict_proba(x), atol=1e-6)
+
+
 def test_a_class_with_no_weight_scores_zero_and_can_win():
     """As in ONNX's reference. ONNX Runtime gives the same probabilities, but never picks such a class."""
     proto = model("TreeEnsembleClassifier", THREE_CLASSES)

@@ -12,12 +12,15 @@ from basalt_compile.graph import walk
 from basalt_compile.ml import predictions
 from basalt_compile.ml.importing import (  # noqa: F401
     boosters,
+    calibration,
     composition,
+    distributions,
     encoders,
     imputers,
     models,
     neighbors,
     preprocessing,
+    support_vectors,
 )
 from basalt_compile.ml.importing.composition import first_step, fitted_columns, last_step
 from basalt_compile.ml.importing.registry import convert, library_errors

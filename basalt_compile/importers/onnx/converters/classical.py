@@ -23,6 +23,7 @@ from basalt_compile.ops import (
     indexing,
     leaves,
     reductions,
+    schemas,
     views,
 )
 from basalt_compile.ops.arithmetic import equal, where
@@ -57,9 +58,12 @@ def post_transform(scores: Node, kind: str) -> Node:
 
 
 def classified(call: Call, scores: Node, labels: list[int] | None, slack: float = 0) -> list[Node]:
-    """A classifier's two outputs, from a score for each class. The first within this share of the best one wins."""
-    if not labels:
-        raise UnsupportedError("the element type string is not supported: export the model with integer labels")
+    """A classifier's two outputs, from a score for each class. The first within this share of the best one wins.
+
+    Tensors hold no text, so without integer `labels` the first output is an index into the node's strings.
+    """
+    texts = () if labels else tuple(call["classlabels_strings"] or ())
+    labels = labels or list(range(len(texts)))
     if scores.shape[1] != len(labels) or len(labels) < 2:
         raise UnsupportedError(f"{scores.shape[1]} scores for {len(labels)} classes are not supported")
     ranked = scores
@@ -67,6 +71,7 @@ def classified(call: Call, scores: Node, labels: list[int] | None, slack: float 
         best = reductions.max(scores, 1, keepdims=True)
         ranked = arithmetic.minimum(scores, best - slack * arithmetic.absolute(best))
     label = indexing.take(leaves.constant(labels, dtypes.INT64), reductions.argmax(ranked, 1), 0)
+    label = schemas.explained(label, schemas.Meaning(call.operator, "predict", texts or tuple(labels)))
     return [label, cast(post_transform(scores, call["post_transform"]), dtypes.FLOAT32)]
 
 
@@ -180,4 +185,8 @@ def _label_encoder(call: Call, x: Node) -> Node:
 
 @converter("ZipMap", domain=DOMAIN)
 def _zip_map(call: Call, x: Node) -> Node:
-    raise UnsupportedError("maps are not supported: export the model with the option zipmap=False")
+    """Its maps stay a table, with a column for each key."""
+    keys = tuple(call["classlabels_int64s"] or call["classlabels_strings"] or ())
+    if (x := rows(x)).shape[1] != len(keys):
+        raise ShapeError(f"there are {len(keys)} labels, but {x.shape[1]} scores")
+    return schemas.explained(x, schemas.Meaning(call.operator, "scores", keys))
