@@ -96,7 +96,7 @@ def main() -> None:
         rows, last = connection.execute("SELECT count(*), max(pair_id) FROM pairs").fetchone()
         predict, metrics = train(connection, options.epochs)
 
-    registry = sql.Registry(place)
+    registry = sql.Registry(place, create=True)
     version = len(registry.list(NAME)) + 1
     registry.register(NAME, version, predict, metrics=metrics, data_version=f"{rows} pairs, up to {last}")
     print(f"registered {NAME} version {version}, with a held-out AUC of {metrics['auc']:.3f}")

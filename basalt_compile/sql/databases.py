@@ -31,6 +31,12 @@ class SQLite:
         self.failure: type[Exception] = sqlite3.Error
         self.conflict: tuple[type[Exception], ...] = (sqlite3.IntegrityError,)
 
+    @property
+    def awaits_creation(self) -> bool:
+        """Whether connecting would make the file."""
+        path = Path(self.description)
+        return not path.exists() and path.parent.is_dir()
+
     @contextlib.contextmanager
     def transaction(self, *, writing: bool) -> Iterator[Execute]:
         """A new connection, whose work is committed if the block ends well."""
@@ -46,6 +52,7 @@ class PostgreSQL:
     serial, binary = "BIGSERIAL PRIMARY KEY", "BYTEA"
     find_table = "SELECT 1 FROM pg_catalog.pg_class WHERE relname = ? AND pg_catalog.pg_table_is_visible(oid)"
     description = "PostgreSQL"  # a URL may hold a password
+    awaits_creation = False
 
     def __init__(self, url: str) -> None:
         self._url, self._psycopg = url, import_extra("psycopg", "postgres")

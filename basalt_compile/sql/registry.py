@@ -75,32 +75,37 @@ def _as_json(metrics: Mapping[str, Any]) -> str:
 
 
 class Registry:
-    """Models in a SQLite file, or at a postgresql:// URL. Its tables are made on first use.
+    """Models in a SQLite file, or at a postgresql:// URL. `create` or the first `register` makes one.
 
-    Each method is one transaction on a connection of its own, so threads and processes may share a registry.
+    Each change is one transaction on a connection of its own, so threads and processes may share a registry.
     """
 
-    def __init__(self, path_or_url: str | os.PathLike[str]) -> None:
+    def __init__(self, path_or_url: str | os.PathLike[str], *, create: bool = False) -> None:
         self._database = database = database_at(path_or_url)
         try:
-            with database.transaction(writing=False) as execute:  # an existing registry opens without write access
-                exists = self._exists(execute)
-            if not exists:
-                with contextlib.suppress(*database.conflict), database.transaction(writing=True) as execute:
-                    self._create(execute)  # a conflict means that another process has just done so
-            with database.transaction(writing=False) as execute:
-                self._check_schema(execute)
+            if not self._is_made() and create:
+                self._create()
         except database.failure as error:
             raise ParameterError(f"cannot open a registry in {database.description}: {error}") from error
+
+    def _is_made(self) -> bool:
+        if self._database.awaits_creation:
+            return False
+        with self._database.transaction(writing=False) as execute:
+            if exists := self._exists(execute):
+                self._check_schema(execute)
+        return exists
 
     def _exists(self, execute: Execute) -> bool:
         return execute(self._database.find_table, "basalt_schema").fetchone() is not None
 
-    def _create(self, execute: Execute) -> None:
-        if not self._exists(execute):
-            execute("CREATE TABLE basalt_schema (version INTEGER NOT NULL)")
-            execute("INSERT INTO basalt_schema VALUES (?)", SCHEMA_VERSION)
-            execute(_MODELS.format(serial=self._database.serial, binary=self._database.binary))
+    def _create(self) -> None:
+        database = self._database  # a conflict means that another process has just done the same
+        with contextlib.suppress(*database.conflict), database.transaction(writing=True) as execute:
+            if not self._exists(execute):
+                execute("CREATE TABLE basalt_schema (version INTEGER NOT NULL)")
+                execute("INSERT INTO basalt_schema VALUES (?)", SCHEMA_VERSION)
+                execute(_MODELS.format(serial=database.serial, binary=database.binary))
 
     def _check_schema(self, execute: Execute) -> None:
         (found,) = execute("SELECT max(version) FROM basalt_schema").fetchone()
@@ -111,13 +116,20 @@ class Registry:
             )
 
     @contextlib.contextmanager
-    def _transaction(self, *, writing: bool = False) -> Iterator[Execute]:
+    def _transaction(self, *, writing: bool = False, creating: bool = False) -> Iterator[Execute]:
+        database = self._database
         try:
-            with self._database.transaction(writing=writing) as execute:
+            if not self._is_made():
+                if not creating:
+                    raise ParameterError(
+                        f"there is no registry in {database.description}: check the place, or pass create=True"
+                    )
+                self._create()
+            with database.transaction(writing=writing) as execute:
                 self._check_schema(execute)
                 yield execute
-        except self._database.failure as error:
-            raise BasaltError(f"the registry in {self._database.description} failed: {error}") from error
+        except database.failure as error:
+            raise BasaltError(f"the registry in {database.description} failed: {error}") from error
 
     def register(
         self,
@@ -139,7 +151,7 @@ class Registry:
         )
         saved = io.BytesIO()
         saving.save(saved, model)
-        with self._transaction(writing=True) as execute:
+        with self._transaction(writing=True, creating=True) as execute:
             try:
                 execute(
                     f"INSERT INTO basalt_models ({_DETAILS}, model) VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -172,3 +184,10 @@ class Registry:
         if row is None:
             raise ParameterError(f"{name!r} has no version {wanted!r}: its latest are {versions[-10:]}")
         return saving.load(io.BytesIO(row[0]))
+
+    def delete(self, name: str, version: str | int) -> None:
+        """Remove one version for good. It may then be registered again."""
+        key = _label(name, "name"), _label(version, "version")
+        with self._transaction(writing=True) as execute:
+            if not execute("DELETE FROM basalt_models WHERE name = ? AND version = ?", *key).rowcount:
+                raise ParameterError(f"the registry has no version {key[1]!r} of {key[0]!r}")

@@ -16,7 +16,7 @@ import numpy as np
 from basalt_compile.errors import ParameterError
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.shapes import as_integer
-from basalt_compile.sql import sqlite
+from basalt_compile.sql import grouping, sqlite
 from basalt_compile.sql.columns import Column, Stacker
 
 
@@ -25,6 +25,7 @@ class _Batches:
     open_cursor: Callable[[], AbstractContextManager[tuple[Any, list[Column]]]]
     batch_size: int
     fill: Any
+    inputs: Sequence[grouping.Input] | None
 
     def _first_value(self, position: int) -> Any:
         """A column's first value that is not NULL, from a cursor of its own."""
@@ -44,8 +45,9 @@ class _Batches:
                 Stacker(column, fills.get(column.name), functools.partial(self._first_value, position))
                 for position, column in enumerate(columns)
             ]
+            group = tuple if self.inputs is None else grouping.grouper(self.inputs, names)
             while rows := cursor.fetchmany(self.batch_size):
-                yield tuple(map(Stacker.stack, stackers, zip(*rows, strict=True)))
+                yield group([*map(Stacker.stack, stackers, zip(*rows, strict=True))])
 
 
 def _checked_params(params: Any) -> Mapping[str, Any] | Sequence[Any]:
@@ -63,12 +65,20 @@ def _checked_params(params: Any) -> Mapping[str, Any] | Sequence[Any]:
 
 
 def batches(
-    connection: Any, query: Any, params: Any = (), *, batch_size: int, fill: float | Mapping[str, float] | None = None
+    connection: Any,
+    query: Any,
+    params: Any = (),
+    *,
+    batch_size: int,
+    fill: float | Mapping[str, float] | None = None,
+    inputs: Sequence[grouping.Input] | None = None,
 ) -> Iterable[tuple[Array, ...]]:
     """The rows of a query, as tuples with an array for each column. The last batch may be short.
 
     `connection` is from psycopg or sqlite3. Each iteration runs the query anew, and holds one batch in memory.
     NULL, as a value or inside an array, is an error unless `fill` gives a number for it: one, or one by column name.
+    With `inputs`, a tuple has an array for each of those instead: a column's name, a list of names to put side by side,
+    or `...` for all the other columns side by side.
     """
     if as_integer(batch_size, "batch_size") < 1:
         raise ParameterError(f"batch_size must be at least 1, not {batch_size}")
@@ -84,4 +94,5 @@ def batches(
     else:
         kind = f"{type(connection).__module__}.{type(connection).__qualname__}"
         raise ParameterError(f"batches needs a connection from sqlite3.connect or psycopg.connect, not a {kind}")
-    return _Batches(functools.partial(open_cursor, connection, query, _checked_params(params)), int(batch_size), fill)
+    opener = functools.partial(open_cursor, connection, query, _checked_params(params))
+    return _Batches(opener, int(batch_size), fill, None if inputs is None else grouping.checked(inputs))

@@ -284,3 +284,23 @@ def test_a_large_numeric_is_never_rounded(postgres):
     assert [x.item() for x in exact] == [1e30, np.inf, 1e30]
     with pytest.raises(bc.ParameterError, match="would round"):
         whole(postgres, f"SELECT sum({2**60 + 1})")
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_one_column_for_each_feature(request, database):
+    connection = request.getfixturevalue(database)
+    connection.execute("CREATE TABLE pumps (label BIGINT, temp REAL, rpm BIGINT, vib REAL)")
+    connection.execute("INSERT INTO pumps VALUES (1, 40.5, 900, NULL), (0, 30, 1500, 2), (1, 1.5, 9007199254740993, 3)")
+
+    def read(inputs, rows=2):
+        query = f"SELECT * FROM pumps ORDER BY rpm LIMIT {rows}"
+        (batch,) = sql.batches(connection, query, batch_size=4, fill=-1, inputs=inputs)
+        return [array.tolist() for array in batch]
+
+    assert read([..., "label"]) == [[[40.5, 900, -1], [30, 1500, 2]], [1, 0]]
+    assert read([np.array(["vib", "temp"]), ["label"]]) == [[[-1, 40.5], [2, 30]], [[1], [0]]]
+    assert read([["rpm", "label"]], 3)[0][2] == [2**53 + 1, 1]
+    mistakes = {"would be rounded": [...], "one column named 'tmp'": ["tmp"], "inputs must list": [..., ...]}
+    for cause, inputs in (mistakes | {"none is left": [["label", "temp", "rpm", "vib"], ...]}).items():
+        with pytest.raises(bc.ParameterError, match=cause):
+            read(inputs, 3)

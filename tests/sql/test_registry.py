@@ -71,7 +71,36 @@ def test_bad_arguments_write_nothing(tmp_path, change):
     registry = sql.Registry(tmp_path / "models.db")
     with pytest.raises(bc.ParameterError):
         registry.register(**{"name": "a", "version": 1, "model": scaling(2), **change})
-    assert registry.list() == []
+    assert not list(tmp_path.iterdir())
+
+
+def test_reading_a_registry_that_does_not_exist_creates_nothing(place, tmp_path):
+    registry = sql.Registry(place)
+    for read in (registry.list, lambda: registry.load("a"), lambda: registry.delete("a", 1), registry.list):
+        with pytest.raises(bc.ParameterError, match="there is no registry"):
+            read()
+    assert not list(tmp_path.iterdir())
+
+
+def test_another_programs_database_is_left_as_it_is(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "shop.db")) as connection:
+        connection.execute("CREATE TABLE orders (id)")
+    before = (tmp_path / "shop.db").read_bytes()
+    with pytest.raises(bc.ParameterError, match="there is no registry"):
+        sql.Registry(tmp_path / "shop.db").list()
+    assert (tmp_path / "shop.db").read_bytes() == before
+
+
+def test_deleting(place):
+    registry = sql.Registry(place)
+    kept = [registry.register("ranker", 1, scaling(2)), registry.register("other", 2, scaling(3))]
+    registry.register("ranker", 2, scaling(4))
+    registry.delete("ranker", "2")
+    assert (registry.list(), factor_of(registry.load("ranker"))) == (kept, 2)
+    with pytest.raises(bc.ParameterError, match="no version '2' of 'ranker'"):
+        registry.delete("ranker", 2)
+    registry.register("ranker", 2, scaling(5))
+    assert factor_of(registry.load("ranker")) == 5
 
 
 def test_of_writers_that_race_to_a_new_registry_one_wins(place):
@@ -122,7 +151,7 @@ def test_a_writer_that_dies_leaves_nothing(place):
 
 
 def test_a_connection_that_the_server_drops_leaves_nothing(postgres_url, postgres):
-    registry, postgres.autocommit = sql.Registry(postgres_url), True
+    registry, postgres.autocommit = sql.Registry(postgres_url, create=True), True
     postgres.execute("""CREATE FUNCTION hang_up() RETURNS trigger LANGUAGE plpgsql AS
         'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()); PERFORM pg_sleep(5); RETURN NEW; END'""")
     postgres.execute("CREATE TRIGGER hang_up AFTER INSERT ON basalt_models FOR EACH ROW EXECUTE FUNCTION hang_up()")
@@ -139,7 +168,7 @@ def test_reading_needs_no_right_to_write(postgres_url):
 
 
 def test_a_newer_schema_is_refused(place):
-    registry = sql.Registry(place)
+    registry = sql.Registry(place, create=True)
     with contextlib.closing((needs_module("psycopg") if "://" in place else sqlite3).connect(place)) as connection:
         connection.execute("UPDATE basalt_schema SET version = 99")
         connection.commit()
@@ -189,6 +218,8 @@ def test_a_registry_of_schema_version_1_opens_whole(tmp_path):
     assert registry.load("prices")([[10, 1]]) == 34
     registry.register("prices", 3, scaling(2))
     assert factor_of(registry.load("prices")) == 2
+    registry.delete("prices", 3)
+    assert registry.load("prices")([[10, 1]]) == 34
 
 
 def test_a_malformed_url_does_not_show_its_password():
