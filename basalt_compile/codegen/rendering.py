@@ -27,6 +27,7 @@ def _environment() -> jinja2.Environment:
         bytecode_cache=CheckedBytecode(settings=Path(__file__).read_bytes()),
     )
     environment.filters["comment"] = spelling.comment
+    environment.filters["shown"] = spelling.shown
     environment.filters["spelled"] = spelled
     environment.globals["zip"] = zip
     return environment

@@ -22,6 +22,7 @@ from basalt_compile.native.context import MAX_THREADS
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.native.variable import read_all
 from basalt_compile.ops import leaves, scales
+from basalt_compile.ops.schemas import Meaning, Schema
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.targets import WASM, Target, target_named
 
@@ -47,6 +48,8 @@ class Source:
     trains: bool
     examples: Examples | None
     misread: Mapping[str, list[str]]  # for some inputs, dtypes for which the model's library gives other answers
+    schemas: Sequence[Schema | None]  # of each input that is a table
+    meanings: Sequence[Meaning | None]  # of each output
 
     @property
     def learning_rate(self) -> Node | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from basalt_compile.codegen.rendering import render
 from basalt_compile.errors import ErrorCode
-from basalt_compile.exporting import answers, names, state, trials, weights
+from basalt_compile.exporting import answers, legend, names, state, trials, weights
 from basalt_compile.exporting.bundle import Argument, Bundle, Entry
 from basalt_compile.graph import dtypes, sizes
 from basalt_compile.graph.dtypes import Array, DType
@@ -136,7 +136,9 @@ def _values(bundle: Bundle) -> dict[str, Any]:
     name, spell, setters = bundle.name, _Spelling(bundle), _rate_setters(bundle)
     pool = amalgamate("basalt_pool.h", given=["basalt_base.h"]) if bundle.threads > 1 else ""
     arguments = " ".join(each.identifier for entry in bundle.entries for each in entry.arguments)
-    names.check_public(spell.public_names(list(setters)), f"{bundle.code} {pool} {arguments}")
+    legends = {entry.source.name: legend.of(entry, name) for entry in bundle.entries}
+    explaining = [macro for each in legends.values() for macro in each.macros]
+    names.check_public([*spell.public_names(list(setters)), *explaining], f"{bundle.code} {pool} {arguments}")
     return {
         "bundle": bundle,
         "name": name,
@@ -146,6 +148,7 @@ def _values(bundle: Bundle) -> dict[str, Any]:
         "pool": pool,
         "spell": spell,
         "setters": setters,
+        "legends": legends,
         "statuses": {status: int(ErrorCode[status]) for status in _STATUSES},
         "alignment": ALIGNMENT,
         "weights_file": weights_file(name),

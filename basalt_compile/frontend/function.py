@@ -318,7 +318,8 @@ class Function:
             examples = bundle.Examples(arrays, feeds.read_dimensions(nodes, [array.shape for array in arrays]))
         explicit, trains = self._specification.explicit, self.optimizer is not None
         misread = self._questions.misread_floats()
-        return bundle.Source(name, self._computation, explicit, self.graph._output_names, trains, examples, misread)
+        names, legend = self.graph._output_names, self._questions.legend()
+        return bundle.Source(name, self._computation, explicit, names, trains, examples, misread, *legend)
 
     def reset_state(self) -> None:
         """Put the buffers that an imported model writes in inference back to their values at its import."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -53,6 +54,14 @@ def word(text: str, default: str) -> str:
 def comment(text: str) -> str:
     """A user's text, with nothing left in it that could end a comment or continue a line."""
     return re.sub(r"[^A-Za-z0-9 _.,:;=<>()\[\]+*/@'-]|(?<=\*)/|(?<=/)\*", "_", text)
+
+
+def shown(value: object) -> str:
+    """A name or a category for people to read. It cannot end a C comment, a line, or code in a Markdown table."""
+    if not isinstance(value, str):
+        return str(value)
+    quoted = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in json.dumps(value, ensure_ascii=False))
+    return re.sub(r"[`|]|(?<=\*)/|(?<=/)\*|(?<=\?)\?", lambda found: f"\\x{ord(found[0]):02x}", quoted)
 
 
 def element(op: Elementwise, dtype: DType, operands: Sequence[str]) -> str:
