@@ -161,6 +161,7 @@ if TYPE_CHECKING:
     from basalt_compile.ml.importing import from_sklearn
     from basalt_compile.quantizing import quantize
     from basalt_compile.saving import load, save
+    from basalt_compile.tables.reading import read_table
     from basalt_compile.training import fit
 
 __version__ = "0.1.0"
@@ -182,6 +183,7 @@ _HOMES = {
     "ml.importing": "from_sklearn",
     "quantizing": "quantize",
     "saving": "load save",
+    "tables.reading": "read_table",
     "training": "fit",
 }
 
@@ -335,6 +337,7 @@ __all__ = [
     "randint",
     "randn",
     "randn_like",
+    "read_table",
     "reciprocal",
     "relu",
     "remainder",

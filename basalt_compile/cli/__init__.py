@@ -9,7 +9,16 @@ from typing import Annotated
 import typer
 
 import basalt_compile
-from basalt_compile.cli import benchmarking, exporting, inspecting, installation, quantizing, running, verifying
+from basalt_compile.cli import (
+    benchmarking,
+    exporting,
+    inspecting,
+    installation,
+    quantizing,
+    reading,
+    running,
+    verifying,
+)
 from basalt_compile.errors import BasaltError
 
 __all__ = ["main"]
@@ -28,14 +37,14 @@ for _command in (
     installation.cache,
     installation.doctor,
 ):
-    _app.command()(_command)
+    _app.command()(reading.with_options(_command))
 
 
 @_app.callback(invoke_without_command=True)
 def _basalt(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """Run, measure and export models: those that Basalt saved, and ONNX files."""
+    """Run, measure and export models: those that Basalt saved, and other libraries' files."""
     if version or context.invoked_subcommand is None:
         print(f"basalt {basalt_compile.__version__}" if version else context.get_help())
         raise typer.Exit

@@ -12,16 +12,22 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from basalt_compile.cli.reading import Reading
 from basalt_compile.errors import GraphError, ParameterError
 from basalt_compile.exporting import trials
-from basalt_compile.frontend import feeds
+from basalt_compile.frontend import columns, feeds
 from basalt_compile.frontend.function import Function
 from basalt_compile.graph.dtypes import Array
+from basalt_compile.tables import reading as tables
 
 Files = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[INPUTS]...", help="FILE.npy in the inputs' order, NAME=FILE.npy, or FILE.npz by name."),
+    typer.Argument(
+        metavar="[INPUTS]...",
+        help="A CSV or Parquet file; or FILE.npy in order, NAME=FILE.npy, or FILE.npz by name.",
+    ),
 ]
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *tables.PARQUET_SUFFIXES)
 
 
 def _read(path: Path) -> Array | dict[str, Array]:
@@ -30,16 +36,37 @@ def _read(path: Path) -> Array | dict[str, Array]:
             content = np.load(file, allow_pickle=False)
             return content if isinstance(content, np.ndarray) else dict(content)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
-        raise ParameterError(f"{path} is not a whole .npy or .npz file of numbers: write it with numpy.save") from error
+        raise ParameterError(
+            f"{path} is not a whole .npy or .npz file of numbers: use numpy.save, or name a table .csv"
+        ) from error
 
 
-def from_files(function: Function, texts: Sequence[str]) -> list[Array]:
+def has_table(texts: Sequence[str]) -> bool:
+    """Whether a command's inputs are a table's file."""
+    return any(Path(text).suffix.lower() in TABLE_SUFFIXES for text in texts)
+
+
+def _from_table(function: Function, texts: Sequence[str], reading: Reading) -> list[Any]:
+    if len(texts) > 1:
+        raise ParameterError(f"a table gives all of a model's inputs, so it must be the only file, not one of {texts}")
+    inputs, schema = function._computation.inputs, tables.schema_of(function.graph)
+    table = tables.read(Path(texts[0]), schema, reading.dialect)
+    if function._questions.schemas and len(inputs) == 1:
+        return [table]
+    if len(inputs) == 1 and inputs[0].rank == 2:
+        return [columns.encode(table, schema, inputs[0].dtype, texts[0])]
+    return [np.asarray(table[name]).reshape(-1, *[1] * (x.rank - 1)) for name, x in zip(table, inputs, strict=True)]
+
+
+def from_files(function: Function, texts: Sequence[str], reading: Reading) -> list[Array]:
     """An array for each input, checked, and in the input's dtype."""
-    return feeds.as_arrays(function._computation.inputs, as_stored(function, texts))
+    return function._questions.read(as_stored(function, texts, reading))[0]
 
 
-def as_stored(function: Function, texts: Sequence[str]) -> list[Array]:
-    """An array for each input, in the file's dtype, on which an imported model's results may depend."""
+def as_stored(function: Function, texts: Sequence[str], reading: Reading) -> list[Any]:
+    """An array or a table for each input, in the file's dtypes, on which an imported model's results may depend."""
+    if has_table(texts):
+        return _from_table(function, texts, reading)
     names = [str(node.name) for node in function._computation.inputs]
     positional: list[Array] = []
     named: dict[str, Array] = {}
@@ -90,5 +117,7 @@ def made_up(function: Function, dims: Mapping[str, int], call: Callable[..., Any
         if worth == 1:
             break
     if best is None:
-        raise ParameterError(f"the model refuses made-up inputs ({refusal}): give real ones, as .npy or .npz files")
+        raise ParameterError(
+            f"the model refuses made-up inputs ({refusal}): give real ones, as .npy or .npz files, or as a table"
+        )
     return best

@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 from basalt_compile.cli import arrays, models
+from basalt_compile.cli.reading import Reading
 from basalt_compile.frontend.function import Function
 from basalt_compile.graph import sizes
 from basalt_compile.graph.dtypes import Array
@@ -41,13 +42,15 @@ def bench(
     dim: models.Dims = None,
     constant: models.Constants = None,
     method: models.Method = None,
+    *,
+    reading: Reading,
 ) -> None:
     """Time calls of a model from Python, on given or made-up inputs."""
     if not 0 <= seconds < math.inf:
         raise typer.BadParameter(f"--seconds must be finite and not negative, not {seconds}")
-    function = models.load(model, dim, method, threads, constant=constant)
+    function = models.load(model, reading, dim, method, threads, constant=constant)
     if inputs:
-        given = arrays.from_files(function, inputs)
+        given = arrays.from_files(function, inputs, reading)
     else:
         given = arrays.made_up(function, models.sizes_or_ones(function, {}), function)
     dims = arrays.dimensions_of(function, given)
@@ -62,6 +65,6 @@ def bench(
     )
     if profile:
         # Timing each kernel slows a call, so the figures above come from a function that does not.
-        profiled = models.load(model, dim, method, threads, constant=constant, profile=True)
+        profiled = models.load(model, reading, dim, method, threads, constant=constant, profile=True)
         _times(profiled, given, seconds)
         print(f"\n{profiled.profile()}")

@@ -11,6 +11,7 @@ import typer
 
 from basalt_compile import program
 from basalt_compile.cli import arrays, budget, models
+from basalt_compile.cli.reading import Reading
 from basalt_compile.exporting import bundle
 from basalt_compile.frontend.exporting import sources
 from basalt_compile.frontend.function import Function
@@ -50,10 +51,12 @@ def inspect(
     constant: models.Constants = None,
     max_dim: models.MaxDims = None,
     method: models.Method = None,
+    *,
+    reading: Reading,
 ) -> None:
     """Show a model's inputs, outputs, kernels and FLOPs, and the RAM and flash that its export needs."""
-    function = models.load(model, dim, method, constant=constant)
-    given = arrays.from_files(function, inputs) if inputs else None
+    function = models.load(model, reading, dim, method, constant=constant)
+    given = arrays.from_files(function, inputs, reading) if inputs else None
     seen = {} if given is None else {name: max(n, 1) for name, n in arrays.dimensions_of(function, given).items()}
     dims = models.sizes_or_ones(function, seen | models.maxima(function, max_dim))
     maxima = dict.fromkeys(models.unbounded(function), 1) | models.maxima(function, max_dim) | dims

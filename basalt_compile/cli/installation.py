@@ -27,6 +27,8 @@ _EXTRAS = {
     "tflite": "tflite",
     "sklearn": "sklearn",
     "trees": "treelite",
+    "boosters": "lightgbm",
+    "tables": "pyarrow",
     "plot": "matplotlib",
     "postgres": "psycopg",
     "mpi": "mpi4py",

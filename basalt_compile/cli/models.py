@@ -10,7 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
+import basalt_compile
 from basalt_compile import importers, saving
+from basalt_compile.cli import boosters, pickles
+from basalt_compile.cli.reading import Reading
 from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
@@ -22,9 +25,8 @@ from basalt_compile.native.context import check_threads
 from basalt_compile.passes.computation import Finding
 from basalt_compile.targets import ALL_TARGETS
 
-Model = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A file that Basalt saved, or an .onnx, .tflite or .pt2 file.")
-]
+_KINDS = "file that Basalt, XGBoost or LightGBM saved, or an .onnx, .tflite or .pt2 file"
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help=f"A {_KINDS}.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="Fix a named dimension.")]
 MaxDims = Annotated[
     list[str] | None,
@@ -34,7 +36,7 @@ Constants = Annotated[
     list[str] | None,
     typer.Option("--constant", metavar="NAME=VALUE", help="Bind an input of an .onnx file to a number or a JSON list."),
 ]
-Method = Annotated[str | None, typer.Option(help="What to take of a saved estimator; by default, predict.")]
+Method = Annotated[str | None, typer.Option(help="What to take of an estimator; by default, predict.")]
 Target = Annotated[str, typer.Option(help=f"native, {', '.join(ALL_TARGETS)}.")]
 Threads = Annotated[int | None, typer.Option(help="How many threads; by default, one for each CPU.")]
 ExportThreads = Annotated[int, typer.Option(help="Above 1, the export's calls take a pool of threads.")]
@@ -93,8 +95,30 @@ def _check_known(given: Mapping[str, int], dimensions: Sequence[str], option: st
         raise ParameterError(f"{option} names {unknown[0]!r}, but the model's open dimensions are {list(dimensions)}")
 
 
+def _read(path: Path, method: str | None, reading: Reading, **on_import: Any) -> Graph | Function:
+    if not path.is_file():
+        raise ParameterError(f"{path} is not a file: give a {_KINDS}")
+    model: Any
+    if sized := SIZED_ON_IMPORT.get(path.suffix.lower()):
+        model = _imported(sized, path, **on_import)
+    elif path.suffix.lower() == ".pt2":
+        pickles.check_program(path, trusted=reading.run_pickled_code)
+        model = importers.from_torch(path)
+    elif pickles.is_pickle(path):
+        model = pickles.load(path, trusted=reading.run_pickled_code)
+    elif (model := boosters.read(path)) is None:
+        model = saving.load(path)
+    if not isinstance(model, Graph | Function):
+        convert = type(model).to_graph if hasattr(model, "to_graph") else basalt_compile.from_sklearn
+        return convert(model, method=method or "predict")
+    if method:
+        raise ParameterError(f"--method is for a saved estimator, but {path} is not one")
+    return model
+
+
 def load(
     path: Path,
+    reading: Reading,
     dim: Sequence[str] | None,
     method: str | None,
     threads: int | None = None,
@@ -104,20 +128,11 @@ def load(
 ) -> Function:
     """A model, as a function that is built if the command calls it."""
     dims = sizes_of(dim, "--dim")
-    if not path.is_file():
-        raise ParameterError(f"{path} is not a file: give a model that Basalt saved, or an .onnx, .tflite or .pt2 file")
-    read = importers.from_torch if path.suffix.lower() == ".pt2" else saving.load
-    sized = SIZED_ON_IMPORT.get(path.suffix.lower())
     if constant and not is_onnx(path):
         raise ParameterError(f"--constant is for an .onnx file, but {path} is not one")
-    bound = {"constants": values_of(constant)} if constant else {}
-    model = _imported(sized, path, dims=dims, **bound) if sized else read(path)
-    if not isinstance(model, Graph | Function):
-        model = model.to_graph(method=method or "predict")
-    elif method:
-        raise ParameterError(f"--method is for a saved estimator, but {path} is not one")
+    model = _read(path, method, reading, dims=dims, **({"constants": values_of(constant)} if constant else {}))
     specification = model._specification if isinstance(model, Function) else Specification.of(model)
-    if dims and not sized:
+    if dims and path.suffix.lower() not in SIZED_ON_IMPORT:
         _check_known(dims, validation.input_dimensions(specification.computation.inputs), "--dim")
         specification = specification.with_dims(dims)
     if threads is not None:

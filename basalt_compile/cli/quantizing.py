@@ -9,6 +9,7 @@ import typer
 
 from basalt_compile import quantizing, saving
 from basalt_compile.cli import arrays, models
+from basalt_compile.cli.reading import Reading
 from basalt_compile.errors import ParameterError
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
@@ -16,7 +17,7 @@ from basalt_compile.frontend.tensor import derived
 from basalt_compile.ops import effects
 from basalt_compile.quantizing.formats import FORMATS
 
-OTHER_FORMATS = (".onnx", ".pt2", ".tflite", ".npy", ".npz")
+OTHER_FORMATS = (".onnx", ".pt2", ".tflite", ".npy", ".npz", *arrays.TABLE_SUFFIXES)
 
 
 def _graph_of(function: Function) -> Graph:
@@ -39,18 +40,20 @@ def quantize(
     dim: models.Dims = None,
     constant: models.Constants = None,
     method: models.Method = None,
+    *,
+    reading: Reading,
 ) -> None:
     """Make a model's weights narrow and, given typical inputs, its activations int8."""
     if weights not in FORMATS:
         raise typer.BadParameter(f"--weights takes one of {', '.join(FORMATS)}, not {weights!r}")
     if output.suffix.lower() in OTHER_FORMATS:
         raise typer.BadParameter(f"OUTPUT is written in Basalt's own format, so it cannot be {output.name!r}")
-    function = models.load(model, dim, method, constant=constant)
+    function = models.load(model, reading, dim, method, constant=constant)
     if output.exists() and output.samefile(model):
         raise ParameterError(f"{output} is the model itself, whose precision would be lost: write another file")
     if function.training or function.optimizer is not None:
         raise ParameterError(f"{model} is a training step: save the graph that predicts, and quantise that")
-    data = tuple(arrays.as_stored(function, calibration)) if calibration else None
+    data = tuple(arrays.from_files(function, calibration, reading)) if calibration else None
     graph = quantizing.quantize(_graph_of(function), data, weights=weights, exclude=exclude, batch_size=batch_size)
     saving.save(output, graph)
     print(f"{graph.report}\nWrote {output}.")

@@ -15,6 +15,7 @@ import numpy as np
 import typer
 
 from basalt_compile.cli import arrays, litert, models, rounding
+from basalt_compile.cli.reading import Reading
 from basalt_compile.errors import BasaltError, GraphError, ParameterError, UnsupportedError, import_extra
 from basalt_compile.exporting import trials
 from basalt_compile.exporting.answers import MOST_ROUNDING, SMALLEST_SCALE
@@ -172,6 +173,8 @@ def verify(
     constant: models.Constants = None,
     max_dim: models.MaxDims = None,
     method: models.Method = None,
+    *,
+    reading: Reading,
 ) -> None:
     """Build a model's export, and compare its results with ONNX Runtime's, LiteRT's or NumPy's."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
@@ -180,8 +183,8 @@ def verify(
         raise ParameterError(
             f"this CPU cannot run the {target} target: export it, and run its self-test on one that can"
         )
-    function = models.load(model, dim, method, constant=constant)
-    maxima, given = models.maxima(function, max_dim), arrays.from_files(function, inputs) if inputs else None
+    function = models.load(model, reading, dim, method, constant=constant)
+    maxima, given = models.maxima(function, max_dim), arrays.from_files(function, inputs, reading) if inputs else None
     if given is None:
         bounds = {name: maxima.get(name, LARGEST_TRIED) for name in models.dimensions(function)}
         dims = trials.small_dimensions(function._specification.explicit, bounds)

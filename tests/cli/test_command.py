@@ -217,7 +217,7 @@ def test_doctor_names_a_missing_compiler(monkeypatch, capsys):
         ("run two.basalt x.npy objects.npy", "not a whole .npy"),
         ("run two.basalt x.npy two.basalt", "there is no input"),
         ("run two.basalt x.npy y.npy -o out.npy", "write an .npz"),
-        ("run two.basalt x.npy y.npy -o out.csv", "must end in"),
+        ("run two.basalt x.npy y.npy -o out.xlsx", "must end in"),
         ("run two.basalt x.npy y.npy -o absent/out.npz", "No such file"),
         ("run two.basalt --method predict", "for a saved estimator"),
         ("export two.basalt out", "--max-dim batch=SIZE"),

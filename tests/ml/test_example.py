@@ -1,3 +1,4 @@
+import numpy as np
 from sklearn.datasets import load_iris
 
 from tests.support import ROOT, run_python
@@ -13,8 +14,11 @@ def test_with_no_arguments(tmp_path):
 
 def test_a_spreadsheets_file_with_text_labels_and_a_gap(tmp_path):
     iris = load_iris(as_frame=True)
-    table = iris.data.assign(species=iris.target_names[iris.target])
+    table = iris.data.assign(
+        bed=["north", "south", None] * 49 + ["south"] * 3, species=np.array(["01", "001", "None"])[iris.target]
+    )
     table.iloc[3, 1] = None
-    table.to_csv(tmp_path / "iris.csv", index=False, sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n")
-    output = run_python(EXAMPLE, "iris.csv", "--separator", ";", "--decimal", ",", cwd=tmp_path)
-    assert "C says virginica, Python says virginica" in output
+    table.to_csv(tmp_path / "iris.csv", sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n")
+    output = run_python(EXAMPLE, "iris.csv", "--categories", "bed", cwd=tmp_path)
+    assert "150 rows, 5 features, 3 classes" in output
+    assert "C says None, Python says None" in output
