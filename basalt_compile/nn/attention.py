@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from basalt_compile.errors import ParameterError, ShapeError
@@ -15,7 +15,7 @@ from basalt_compile.nn.dropout import Dropout
 from basalt_compile.nn.linear import Linear, is_batch_first, positive
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry
-from basalt_compile.ops import attention, random
+from basalt_compile.ops import attention, random, rotary
 
 _attention, _attention_weights = lift(attention.attention), lift(attention.attention_weights)
 
@@ -54,8 +54,25 @@ def _both(first: Tensor, second: Tensor) -> Any:
     return first + second
 
 
+class RotaryEmbedding(Module):
+    """`rotary_embedding`, as a layer. `dim` is the number of each head's features that turn: by default, all."""
+
+    def __init__(self, dim: int | None = None, base: float = 10000.0, interleaved: bool = False) -> None:
+        rotary.check_options(dim, base)
+        self.dim, self.base, self.interleaved = dim, base, bool(interleaved)
+
+    def forward(self, x: Tensor, positions: Any = None) -> Any:
+        """Turn [..., heads, seq, head_dim] by positions of [seq] or [batch, seq], which count from 0 by default."""
+        return functions.rotary_embedding(x, positions, dim=self.dim, base=self.base, interleaved=self.interleaved)
+
+
 class MultiheadAttention(Module):
-    """Attention with several heads. `dropout` acts on the attention weights."""
+    """Attention with several heads. `dropout` acts on the attention weights.
+
+    With `num_kv_heads`, groups of adjacent heads share their keys and values. `rotary` is applied to queries and keys.
+    """
+
+    rotary: Callable[[Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -67,26 +84,36 @@ class MultiheadAttention(Module):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool | None = None,
+        num_kv_heads: int | None = None,
+        rotary: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.batch_first = None if batch_first is None else bool(batch_first)
         self.embed_dim = positive(embed_dim, "MultiheadAttention: embed_dim")
         self.num_heads = positive(num_heads, "MultiheadAttention: num_heads")
         if self.embed_dim % self.num_heads:
             raise ParameterError(f"MultiheadAttention: {num_heads} heads do not divide an embed_dim of {embed_dim}")
+        shared = self.num_heads if num_kv_heads is None else positive(num_kv_heads, "MultiheadAttention: num_kv_heads")
+        if self.num_heads % shared:
+            raise ParameterError(f"MultiheadAttention: num_kv_heads must divide the {num_heads} heads, not be {shared}")
+        if rotary is not None and (not callable(rotary) or isinstance(rotary, type)):
+            raise ParameterError(f"MultiheadAttention: rotary is a layer, such as nn.RotaryEmbedding(), not {rotary!r}")
+        self.num_kv_heads, self.rotary = num_kv_heads, rotary
+        width = self.embed_dim // self.num_heads * shared
         kdim = embed_dim if kdim is None else positive(kdim, "MultiheadAttention: kdim")
         vdim = embed_dim if vdim is None else positive(vdim, "MultiheadAttention: vdim")
         self.dropout = Dropout(dropout) if random.check_probability(dropout) else None
         # Three products rather than one packed one: their gradients then need not be joined.
         self.q_proj = Linear(embed_dim, embed_dim, bias)
-        self.k_proj = Linear(kdim, embed_dim, bias)
-        self.v_proj = Linear(vdim, embed_dim, bias)
+        self.k_proj = Linear(kdim, width, bias)
+        self.v_proj = Linear(vdim, width, bias)
         self.out_proj = Linear(embed_dim, embed_dim, bias)
 
     def _heads(self, x: Tensor) -> Any:
         """[..., seq, embed_dim] as [..., heads, seq, head_dim]."""
         if x.ndim < 2:
             raise ShapeError(f"MultiheadAttention takes [batch, seq, features], but was given {x.ndim} axis")
-        return x.reshape((*x.shape[:-1], self.num_heads, self.embed_dim // self.num_heads)).swapaxes(-2, -3)
+        depth = self.embed_dim // self.num_heads
+        return x.reshape((*x.shape[:-1], x.shape[-1] // depth, depth)).swapaxes(-2, -3)
 
     def _mask(self, q: Tensor, mask: Any, attn_mask: Any, key_padding_mask: Any) -> Tensor | None:
         """All the masks as one, which broadcasts to [..., heads, queries, keys]."""
@@ -129,6 +156,10 @@ class MultiheadAttention(Module):
         chosen = True if self.batch_first is None and not like_torch else self.batch_first
         seq_first = q.ndim == 3 and not is_batch_first(chosen, query, "MultiheadAttention")
         q, k, v = (self._heads(x.swapaxes(0, 1) if seq_first else x) for x in (q, k, v))
+        if self.rotary is not None:
+            q, k = self.rotary(q), self.rotary(k)
+        if k.shape[-3] != self.num_heads and (need_weights or q.ndim == 3):  # where heads cannot be grouped in place
+            k, v = (functions.repeat(x, self.num_heads // x.shape[-3], -3) for x in (k, v))
         options: dict[str, Any] = {
             "mask": self._mask(q, mask, attn_mask, key_padding_mask),
             "causal": causal or is_causal,
@@ -150,7 +181,8 @@ class MultiheadAttention(Module):
         return y, weights.mean(-3) if average_attn_weights else weights
 
     def _torch_entries(self, entries: dict[str, Entry]) -> dict[str, Entry]:
-        if not all(f"{role}_proj.weight" in entries for role in "qkv"):  # one is computed, so they cannot be packed
+        # They cannot be packed if one is computed, or if heads are grouped.
+        if not all(f"{role}_proj.weight" in entries for role in "qkv") or self.k_proj.out_features != self.embed_dim:
             return entries
         weights = {f"{role}_proj_weight": entries.pop(f"{role}_proj.weight") for role in "qkv"}
         if len({entry.shape for entry in weights.values()}) == 1 and all(each.transposed for each in weights.values()):

@@ -10,15 +10,24 @@ import numpy as np
 from basalt_compile.errors import ParameterError
 from basalt_compile.frontend import functions
 from basalt_compile.frontend.leaves import parameter
-from basalt_compile.frontend.tensor import Tensor
+from basalt_compile.frontend.tensor import Tensor, lift
+from basalt_compile.graph.node import Node
 from basalt_compile.nn.linear import positive, uniform_weight
 from basalt_compile.nn.module import Module
-from basalt_compile.ops import windows
+from basalt_compile.ops import convolution, slicing, windows
+
+
+@lift
+def _padded(layer: str, x: Node, kernel: Any, stride: Any, dilation: Any, padding: Any, mode: str) -> Node:
+    window = windows.as_window(layer, len(kernel), kernel, stride, dilation)
+    widths = windows.as_padding(layer, padding, window, convolution.check_sides(layer, x, len(kernel)).shape[2:])
+    return slicing.pad(x, [(0, 0), (0, 0), *widths], slicing.TORCH_MODES[mode])
 
 
 class _Convolution(Module):
     _rank = 2
     _transposed = False
+    padding_mode = "zeros"
 
     def __init__(
         self,
@@ -30,8 +39,11 @@ class _Convolution(Module):
         dilation: Any = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
     ) -> None:
         layer = type(self).__name__
+        if padding_mode not in slicing.TORCH_MODES:
+            raise ParameterError(f"{layer}: padding_mode is {', '.join(slicing.TORCH_MODES)}, not {padding_mode!r}")
         self.in_channels = positive(in_channels, f"{layer}: in_channels")
         self.out_channels = positive(out_channels, f"{layer}: out_channels")
         self.groups = positive(groups, f"{layer}: groups")
@@ -41,7 +53,7 @@ class _Convolution(Module):
         window = windows.as_window(layer, self._rank, kernel_size, stride, dilation)
         windows.as_padding(layer, padding, window, window.spans)
         self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
-        self.padding = padding
+        self.padding, self.padding_mode = padding, padding_mode
         whole, grouped = (self.out_channels, self.in_channels)[:: -1 if self._transposed else 1]
         taps, share = math.prod(window.kernel), grouped // self.groups
         self.weight = uniform_weight((whole, share, *window.kernel), share * taps, whole * taps)
@@ -51,6 +63,14 @@ class _Convolution(Module):
     def _options(self) -> dict[str, Any]:
         return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
 
+    def _convolved(self, function: Any, x: Tensor) -> Any:
+        if self.padding_mode == "zeros":
+            return function(x, self.weight, self.bias, **self._options)
+        x = _padded(
+            type(self).__name__, x, self.kernel_size, self.stride, self.dilation, self.padding, self.padding_mode
+        )
+        return function(x, self.weight, self.bias, **self._options | {"padding": 0})
+
 
 class Conv1d(_Convolution):
     """A convolution of [batch, in_channels, length], with a weight of [out_channels, in_channels / groups, taps]."""
@@ -59,7 +79,7 @@ class Conv1d(_Convolution):
 
     def forward(self, x: Tensor) -> Any:
         """Apply the layer."""
-        return functions.conv1d(x, self.weight, self.bias, **self._options)
+        return self._convolved(functions.conv1d, x)
 
 
 class Conv2d(_Convolution):
@@ -70,7 +90,17 @@ class Conv2d(_Convolution):
 
     def forward(self, x: Tensor) -> Any:
         """Apply the layer."""
-        return functions.conv2d(x, self.weight, self.bias, **self._options)
+        return self._convolved(functions.conv2d, x)
+
+
+class Conv3d(_Convolution):
+    """A convolution of volumes, with a weight of [out_channels, in_channels / groups, kd, kh, kw]."""
+
+    _rank = 3
+
+    def forward(self, x: Tensor) -> Any:
+        """Apply the layer."""
+        return self._convolved(functions.conv3d, x)
 
 
 class ConvTranspose2d(_Convolution):

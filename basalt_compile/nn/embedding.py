@@ -12,8 +12,9 @@ from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import context
-from basalt_compile.nn.linear import positive
+from basalt_compile.nn.linear import as_weight, positive
 from basalt_compile.nn.module import Module
+from basalt_compile.nn.state_dicts import Entry, tied_to
 from basalt_compile.ops import effects, indexing, views
 from basalt_compile.ops.arithmetic import equal, where
 
@@ -45,6 +46,15 @@ class Embedding(Module):
             table[self.padding_idx] = 0
         self.weight = parameter(table)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            value = as_weight(value, "table", (self.num_embeddings, self.embedding_dim))
+        super().__setattr__(name, value)
+
     def forward(self, indices: Tensor) -> Any:
         """The vector of each index, along a new last axis. An index out of range fails the call."""
         return _look_up(self.weight, indices, self.padding_idx)
+
+    def _torch_entries(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        source = tied_to(self.weight)
+        return entries if source is None else entries | {"weight": Entry((source,), transposed=True)}

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from basalt_compile.errors import ParameterError
+from basalt_compile.frontend import habits
 from basalt_compile.frontend.graph import Graph
+from basalt_compile.frontend.leaves import RANDOM_KEY
 from basalt_compile.frontend.modes import current_switch
 from basalt_compile.frontend.tensor import Follows, StoredTensor, Tensor
+from basalt_compile.graph import walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.nn import state_dicts
-from basalt_compile.nn.state_dicts import Entry
-from basalt_compile.ops import leaves
+from basalt_compile.nn.state_dicts import Entry, IncompatibleKeys
+from basalt_compile.ops import leaves, random
 from basalt_compile.ops.effects import Switch
 
 
@@ -57,6 +59,11 @@ def _entries(member: Member, torch: bool, ancestors: frozenset[int] = frozenset(
     return member._torch_entries(entries) if torch and isinstance(member, Module) else entries
 
 
+def variables_in(member: Module | Graph) -> dict[str, StoredTensor]:
+    """Each parameter and state once, by its dotted name."""
+    return {name: each for name, each in _walk([("", member)]) if isinstance(each, StoredTensor)}
+
+
 def _outline(member: Member, ancestors: frozenset[int] = frozenset()) -> str:
     if not isinstance(member, Module):
         return repr(member)
@@ -66,6 +73,14 @@ def _outline(member: Member, ancestors: frozenset[int] = frozenset()) -> str:
     lines = "".join(f"({name}): {_outline(child, ancestors | {id(member)})}\n" for name, child in layers)
     inside = member._settings() + ("\n" + textwrap.indent(lines, "  ") if lines else "")
     return f"{type(member).__name__}({inside})"
+
+
+def _check_fixed(name: str, tensor: Tensor) -> None:
+    if tensor._readable and any(key.name == RANDOM_KEY for key in random.keys_in(walk.ordered([tensor._node]))):
+        raise ParameterError(
+            f"{name} is random, so a compiled function would draw it anew in each call: to keep one draw, wrap it in "
+            "bc.parameter or bc.constant; for new ones, make it in forward"
+        )
 
 
 def _in_own_mode(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,6 +101,7 @@ class Module:
     """A layer or a model. Attributes that hold parameters, states, graphs or other modules register themselves."""
 
     _switch: Switch
+    _path_prefix = ""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """Give the module its switch here, so that subclasses need not call `super().__init__()`."""
@@ -116,27 +132,19 @@ class Module:
         self._adopt(name, value)
         if current_switch.get() is None:  # what `forward` keeps is a result, such as a recurrent state, and no weight
             for _, tensor in _members(name, value, Tensor):
+                _check_fixed(name, tensor)
                 tensor._follows = tensor._follows or Follows.IN_MODULES
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A graph is copied whole, with variables of its own, which would undo a tie to those around it."""
-        holders: dict[StoredTensor, set[Graph | None]] = {}
-        for _, member in _walk([("", self)]):
-            for name, child in _children(member):
-                if isinstance(child, StoredTensor):
-                    holders.setdefault(child, set()).add(member if isinstance(member, Graph) else None)
-                    if len(holders[child]) > 1:
-                        raise ParameterError(
-                            f"{child.name or name} is shared with a Graph in this module, so a copy would untie it: "
-                            "copy one Graph of the whole model, or its state_dict()"
-                        )
-        return vars(self)
-
     def _adopt(self, name: str, value: Any) -> None:
-        """Errors and generated C call a variable by its path from the outermost module that holds it."""
-        for path, member in _walk(list(_members(name, value))):
+        """Errors, generated C and saved files call a variable by its path from the outermost module that holds it."""
+        for path, member in _walk(list(_members(self._path_prefix + name, value))):
             if isinstance(member, StoredTensor):
                 member._variable.name = path
+            elif isinstance(member, Module):
+                member._placed(path)
+
+    def _placed(self, path: str) -> None:
+        """Note that the module now has this name in another."""
 
     def _attributes(self) -> Mapping[str, Any]:
         """Where the module's members are to be found, by name."""
@@ -148,15 +156,38 @@ class Module:
 
     def named_parameters(self) -> list[tuple[str, StoredTensor]]:
         """Each parameter once, with its dotted name."""
-        return [
-            (name, member)
-            for name, member in _walk([("", self)])
-            if isinstance(member, StoredTensor) and member._node.op is leaves.PARAMETER
-        ]
+        return [(name, tensor) for name, tensor in variables_in(self).items() if tensor._node.op is leaves.PARAMETER]
 
     def parameters(self) -> list[StoredTensor]:
         """Each parameter once, frozen ones included."""
         return [tensor for _, tensor in self.named_parameters()]
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module, whose name is empty, and each one beneath it once."""
+        return [(name, member) for name, member in _walk([("", self)]) if isinstance(member, Module)]
+
+    def modules(self) -> list[Module]:
+        """This module, and each one beneath it once."""
+        return [module for _, module in self.named_modules()]
+
+    def named_children(self) -> list[tuple[str, Module]]:
+        """Each module directly beneath this one once, with its name."""
+        first: dict[int, tuple[str, Module]] = {}
+        for name, child in _children(self):
+            if isinstance(child, Module):
+                first.setdefault(id(child), (name, child))
+        return list(first.values())
+
+    def children(self) -> list[Module]:
+        """Each module directly beneath this one once."""
+        return [module for _, module in self.named_children()]
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call a function on each module beneath this one, children before their parent, and then on this one."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
 
     def freeze(self, frozen: bool = True) -> Self:
         """Keep the parameters out of steps that are compiled from now on; they then cost no gradient work."""
@@ -184,13 +215,16 @@ class Module:
         arrays = state_dicts.read(_entries(self, torch))
         return arrays if torch else state_dicts.marked(arrays, _entries(self, True))
 
-    def load_state_dict(self, weights: Mapping[str, Any] | str | os.PathLike[str], layout: str | None = None) -> None:
-        """Take every value from a dict of arrays or a safetensors file; or, if any does not fit, none of them.
+    def load_state_dict(self, weights: Any, layout: str | None = None, *, strict: bool = True) -> IncompatibleKeys:
+        """Take every value from a dict of arrays, a safetensors file, a graph or a function; or, if any misfits, none.
 
-        Without a layout, the weights are in Basalt's, and are refused if they could as well be in PyTorch's.
+        Unless `strict`, names that either side lacks are only returned. Without a layout, the weights are in Basalt's,
+        and are refused if they could as well be in PyTorch's.
         """
+        if isinstance(layout, bool):
+            raise ParameterError(f"the second argument is the layout: write strict={layout}")
         entries = _entries(self, layout is not None and state_dicts.is_torch(layout))
-        state_dicts.write(entries, weights, _entries(self, True) if layout is None else None)
+        return state_dicts.write(entries, weights, _entries(self, True) if layout is None else None, strict)
 
     def _settings(self) -> str:
         """The constructor's arguments that the module keeps as plain attributes, where they are not the defaults."""
@@ -210,3 +244,4 @@ class Module:
 
 
 Member = Module | Graph | StoredTensor
+habits.advise(Module, habits.OF_MODULES)

@@ -76,6 +76,13 @@ def _batch_norm(
 _checked_channels = lift(_with_channels)
 
 
+def _last_axes(layer: str, normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
+    lengths = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    if not lengths:
+        raise ParameterError(f"{layer}: normalized_shape needs at least one axis")
+    return tuple(positive(length, f"{layer}: normalized_shape") for length in lengths)
+
+
 class LayerNorm(Module):
     """Normalises over the last axes, whose sizes are `normalized_shape`."""
 
@@ -86,10 +93,7 @@ class LayerNorm(Module):
         elementwise_affine: bool = True,
         bias: bool = True,
     ) -> None:
-        lengths = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-        if not lengths:
-            raise ParameterError("LayerNorm: normalized_shape needs at least one axis")
-        self.normalized_shape = tuple(positive(length, "LayerNorm: normalized_shape") for length in lengths)
+        self.normalized_shape = _last_axes("LayerNorm", normalized_shape)
         self.eps, self.elementwise_affine = normalization.check_eps(eps), bool(elementwise_affine)
         self.weight = parameter(np.ones(self.normalized_shape)) if elementwise_affine else None
         self.bias = parameter(np.zeros(self.normalized_shape)) if elementwise_affine and bias else None
@@ -97,6 +101,24 @@ class LayerNorm(Module):
     def forward(self, x: Tensor) -> Any:
         """Apply the layer."""
         return _layer_norm(x, self.weight, self.bias, self.normalized_shape, self.eps)
+
+
+class RMSNorm(Module):
+    """Divides by the root of the mean square over the last axes. `eps` is the dtype's precision by default."""
+
+    def __init__(
+        self, normalized_shape: int | Sequence[int], eps: float | None = None, elementwise_affine: bool = True
+    ) -> None:
+        self.normalized_shape = _last_axes("RMSNorm", normalized_shape)
+        self.eps, self.elementwise_affine = (
+            None if eps is None else normalization.check_eps(eps),
+            bool(elementwise_affine),
+        )
+        self.weight = parameter(np.ones(self.normalized_shape)) if elementwise_affine else None
+
+    def forward(self, x: Tensor) -> Any:
+        """Apply the layer."""
+        return functions.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class GroupNorm(Module):
@@ -154,3 +176,9 @@ class BatchNorm2d(_BatchNorm):
     """Normalises each channel of [batch, channels, height, width] over the rest."""
 
     _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """Normalises each channel of [batch, channels, depth, height, width] over the rest."""
+
+    _ranks = (5,)

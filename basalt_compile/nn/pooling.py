@@ -1,15 +1,16 @@
-"""Layers with no weights that shrink or reshape their input."""
+"""Layers with no weights that resize or reshape their input."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from basalt_compile.errors import ParameterError, ShapeError
+from basalt_compile.errors import ParameterError
 from basalt_compile.frontend import functions
-from basalt_compile.frontend.tensor import Tensor
-from basalt_compile.graph import shapes, sizes
+from basalt_compile.frontend.tensor import Tensor, lift
+from basalt_compile.graph import shapes
+from basalt_compile.graph.node import Node
 from basalt_compile.nn.module import Module
-from basalt_compile.ops import windows
+from basalt_compile.ops import pooling, resizing, windows
 
 
 class _Pool(Module):
@@ -59,6 +60,95 @@ class AvgPool2d(_Pool):
         return functions.avg_pool2d(x, self.kernel_size, count_include_pad=self.count_include_pad, **self._options)
 
 
+@lift
+def _adaptive_pool(layer: str, x: Node, output_size: Any, rank: int, largest: bool) -> Any:
+    sides = pooling.adaptive_sides(layer, x, output_size, rank)
+    return pooling.adaptive_max_pool(x, sides) if largest else pooling.adaptive_avg_pool(x, sides)
+
+
+class _AdaptiveAvgPool(Module):
+    _rank: int
+
+    def __init__(self, output_size: Any) -> None:
+        pooling.output_sides(type(self).__name__, output_size, self._rank)
+        self.output_size = output_size
+
+    def forward(self, x: Tensor) -> Any:
+        """Apply the layer."""
+        return _adaptive_pool(type(self).__name__, x, self.output_size, self._rank, False)
+
+
+class _AdaptiveMaxPool(Module):
+    _rank: int
+
+    def __init__(self, output_size: Any, return_indices: bool = False) -> None:
+        pooling.output_sides(type(self).__name__, output_size, self._rank)
+        self.output_size, self.return_indices = output_size, bool(return_indices)
+
+    def forward(self, x: Tensor) -> Any:
+        """The maxima, and with `return_indices` their places too."""
+        values, places = _adaptive_pool(type(self).__name__, x, self.output_size, self._rank, True)
+        return (values, places) if self.return_indices else values
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """The average of each of `output_size` bins of [batch, channels, length]."""
+
+    _rank = 1
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    """The average of each of `output_size` bins of [batch, channels, height, width]."""
+
+    _rank = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """The average of each of `output_size` bins of [batch, channels, depth, height, width]."""
+
+    _rank = 3
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """The largest value of each of `output_size` bins of [batch, channels, length]."""
+
+    _rank = 1
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """The largest value of each of `output_size` bins of [batch, channels, height, width]."""
+
+    _rank = 2
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """The largest value of each of `output_size` bins of [batch, channels, depth, height, width]."""
+
+    _rank = 3
+
+
+class Upsample(Module):
+    """`interpolate`, as a layer."""
+
+    def __init__(
+        self,
+        size: Any = None,
+        scale_factor: Any = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        resizing.check_options(size, scale_factor, mode, align_corners, False)
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def forward(self, x: Tensor) -> Any:
+        """Apply the layer."""
+        return functions.interpolate(
+            x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )
+
+
 class Flatten(Module):
     """Merges the axes from `start_dim` to `end_dim`, inclusive: by default, all but the batch."""
 
@@ -68,7 +158,4 @@ class Flatten(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer."""
-        first, last = (shapes.as_axis(axis, x.ndim, "Flatten") for axis in (self.start_dim, self.end_dim))
-        if first > last:
-            raise ShapeError(f"Flatten: start_dim {self.start_dim} comes after end_dim {self.end_dim} in {x.shape}")
-        return x.reshape((*x.shape[:first], sizes.product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+        return x.flatten(self.start_dim, self.end_dim)

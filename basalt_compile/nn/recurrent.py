@@ -14,7 +14,7 @@ from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.nn.dropout import Dropout
-from basalt_compile.nn.linear import is_batch_first, positive, uniform_weight
+from basalt_compile.nn.linear import dense_weight, is_batch_first, positive
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry, transposed
 from basalt_compile.ops import activations, random, recurrent, transcendental, views
@@ -53,8 +53,8 @@ class _Recurrent(Module):
         for layer in range(self.num_layers):
             features = len(self._directions) * hidden if layer else self.input_size
             for suffix in self._directions:
-                setattr(self, f"weight_ih_l{layer}{suffix}", uniform_weight((features, width), features, width))
-                setattr(self, f"weight_hh_l{layer}{suffix}", uniform_weight((hidden, width), hidden, width))
+                setattr(self, f"weight_ih_l{layer}{suffix}", dense_weight(features, width))
+                setattr(self, f"weight_hh_l{layer}{suffix}", dense_weight(hidden, width))
                 for role in _ROLES[2:] if self.bias else ():
                     setattr(self, f"{role}_l{layer}{suffix}", parameter(np.zeros(width)))
 

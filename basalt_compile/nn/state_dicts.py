@@ -5,20 +5,29 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from basalt_compile.errors import ParameterError, ShapeError
+from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived
-from basalt_compile.graph import dtypes
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.node import Node
 from basalt_compile.native.variable import Variable, read_all, write_all
-from basalt_compile.ops import views
+from basalt_compile.ops import leaves, views
 
 MARK = "basalt_layout"  # the name of an extra array, in a dict whose shapes do not tell its layout
+
+
+class IncompatibleKeys(NamedTuple):
+    """The names that a module has and the weights do not, and the other way round."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +62,17 @@ class Entry:
         return {v: piece.T if self.transposed else piece for v, piece in zip(self.variables, pieces, strict=True)}
 
 
+def tied_to(weight: Tensor) -> StoredTensor | None:
+    """The variable of which a tensor is the transpose, if it is that."""
+    source = derived(weight._node.inputs[0]) if weight._node.op is views.TRANSPOSE and weight.ndim == 2 else None
+    return source if isinstance(source, StoredTensor) else None
+
+
 def transposed(name: str, weight: Tensor) -> dict[str, Entry]:
     """PyTorch's entry for a dense weight, which may be tied to another's transpose. A computed weight has none."""
     if isinstance(weight, StoredTensor):
         return {name: Entry((weight,), transposed=True)}
-    source = derived(weight._node.inputs[0]) if weight._node.op is views.TRANSPOSE else None
-    return {name: Entry((source,))} if isinstance(source, StoredTensor) else {}
+    return {} if (source := tied_to(weight)) is None else {name: Entry((source,))}
 
 
 def is_torch(layout: str) -> bool:
@@ -87,23 +101,56 @@ def marked(arrays: dict[str, Array], torch: Mapping[str, Entry]) -> dict[str, Ar
     return arrays | {MARK: np.ones(1, np.float32)} if _read_otherwise(arrays, torch) else arrays
 
 
-def _as_mapping(weights: Any) -> Mapping[str, Any]:
+def _weights_in(graph: Graph, entries: Mapping[str, Entry]) -> dict[str, Array]:
+    """A graph's parameters, and those of its states that the entries ask for, under the entries' names.
+
+    A graph knows a variable by its path in the outermost module, and so does a part of that module.
+    """
+    named: dict[str, list[Node]] = {}
+    for node in walk.ordered(graph._output_nodes):
+        if leaves.is_variable(node) and node.name:
+            named.setdefault(node.name, []).append(node)
+    chosen = {}
+    for name, entry in entries.items():
+        own = entry.tensors[0].name if len(entry.tensors) == 1 else None
+        nodes = named.get(str(own), named.get(name, []))
+        if len(nodes) > 1:
+            raise ParameterError(
+                f"the graph has {len(nodes)} variables called {nodes[0].name}, so nothing was loaded. For distinct "
+                "names, hold all layers in one module, and append to an nn.ModuleList and not to a list"
+            )
+        if nodes:
+            chosen[name] = nodes[0]
+    taken = set(chosen.values())
+    rest = {name: node for name, (node, *_) in named.items() if node.op is leaves.PARAMETER and node not in taken}
+    variables = {name: node.attrs["variable"] for name, node in (rest | chosen).items()}
+    arrays = dict(zip(variables, read_all(list(variables.values())), strict=True))
+    return arrays | ({MARK: np.ones(1)} if any(each.role == "dense" for each in variables.values()) else {})
+
+
+def _as_mapping(weights: Any, entries: Mapping[str, Entry]) -> Mapping[str, Any]:
     if isinstance(weights, Mapping):
         return weights
+    if isinstance(graph := getattr(weights, "graph", weights), Graph):
+        return _weights_in(graph, entries)
     if not isinstance(weights, str | os.PathLike):
-        raise ParameterError(f"weights must be a dict of arrays or a safetensors file, not {type(weights).__name__}")
+        raise ParameterError(
+            f"weights must be a dict of arrays, a safetensors file, a Graph or a Function, not {type(weights).__name__}"
+        )
     try:
         return safetensors.numpy.load_file(weights)
     except Exception as error:  # which kind, for a dtype or a shape that NumPy lacks, depends on the versions
         raise ParameterError(f"{os.fspath(weights)} cannot be read as safetensors: {error}") from error
 
 
-def write(entries: Mapping[str, Entry], weights: Any, rival: Mapping[str, Entry] | None = None) -> None:
+def write(
+    entries: Mapping[str, Entry], weights: Any, rival: Mapping[str, Entry] | None, strict: bool
+) -> IncompatibleKeys:
     """Set every variable, or raise one error that lists each name that is missing, extra or misshapen.
 
     `rival` is PyTorch's entries, if the caller has not said that the weights are in Basalt's layout.
     """
-    weights = _as_mapping(weights)
+    weights = _as_mapping(weights, entries)
     marks = [name for name in weights if name not in entries and str(name).endswith(MARK)]
     arrays = {
         name: dtypes.to_stored(weights[name], entry.tensors[0].dtype, name)
@@ -118,8 +165,8 @@ def write(entries: Mapping[str, Entry], weights: Any, rival: Mapping[str, Entry]
         for name, array in arrays.items()
         if array.shape != entries[name].shape
     ]
-    if missing or extra or misshapen:
-        faults = {"missing": missing, "extra": extra, "misshapen": misshapen}
+    faults = ({"missing": missing, "extra": extra} if strict else {}) | {"misshapen": misshapen}
+    if any(faults.values()):
         report = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in faults.items() if names)
         if misshapen and any(a.shape[::-1] == entries[name].shape != a.shape for name, a in arrays.items()):
             report += '. Some are transposed: check the layout, which is "torch" for weights from PyTorch'
@@ -139,3 +186,4 @@ def write(entries: Mapping[str, Entry], weights: Any, rival: Mapping[str, Entry]
                 raise ParameterError(f"{given_as[variable]} and {name} are one tensor, but were given different values")
             values[variable], given_as[variable] = value, name
     write_all(values)
+    return IncompatibleKeys(missing, extra)

@@ -71,7 +71,7 @@ def test_a_slice_of_a_sequential_is_one_over_the_same_layers():
     assert [tensor.name for tensor in net.parameters()] == ["0.weight", "0.bias", "2.weight", "2.bias"]
 
 
-def test_a_copy_that_would_untie_a_weight_is_refused():
+def test_a_copy_keeps_a_tie_to_a_graph_inside_it():
     layer, x = nn.Linear(2, 2), bc.input("x", ("batch", 2))
-    with pytest.raises(bc.ParameterError, match="untie"):
-        copy.deepcopy(nn.Sequential(layer, bc.Graph(x, layer(x))))
+    twin = copy.deepcopy(nn.Sequential(layer, bc.Graph(x, layer(x))))
+    assert twin[0].weight is twin[1].parameters()[0] is not layer.weight
