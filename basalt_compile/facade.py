@@ -25,7 +25,7 @@ from basalt_compile.graph.node import MAX_RANK, MAX_TENSOR_BYTES
 from basalt_compile.native.context import Context, common_context
 from basalt_compile.native.variable import Variable
 from basalt_compile.ops.random import GOLDEN_GAMMA
-from basalt_compile.optim.optimizer import clip_grad_norm
+from basalt_compile.optim.clipping import clip_grad_norm
 
 if TYPE_CHECKING:
     from basalt_compile.metrics import Snapshot

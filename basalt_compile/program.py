@@ -322,11 +322,6 @@ class Executable:
         return outputs
 
 
-def trainable_gradients(loss: Node, parameters: Sequence[Node]) -> dict[Node, Node]:
-    """The loss's gradient for each of these parameters that it depends on and that is not frozen."""
-    return loss_gradients(loss, [node for node in parameters if not node.attrs["variable"].frozen])
-
-
 def loss_gradients(loss: Node, trained: Sequence[Node]) -> dict[Node, Node]:
     """The loss's gradient for each of these parameters that it depends on."""
     found = {node: g for node, g in zip(trained, autodiff.gradients(loss, trained), strict=True) if g is not None}

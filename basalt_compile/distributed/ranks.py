@@ -5,11 +5,12 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError, import_extra
+from basalt_compile.errors import GraphError, ParameterError, import_extra
 from basalt_compile.graph.dtypes import Array
 
 _groups: list[Ranks] = []
@@ -44,16 +45,16 @@ class Ranks:
     """A private copy of a communicator.
 
     At exit each rank tells the next how many sums it took part in. If that one is waiting in a later sum, the sum
-    can never finish, so it ends the job. This catches `sys.exit`, and a rank that has fewer batches than the others.
+    can never finish, so it ends the job. This catches `sys.exit`, and a rank that leaves its loop without `join`.
     """
 
-    def __init__(self, comm: Any = None, sums_per_step: int = 1) -> None:
-        self._sums_per_step = sums_per_step
+    def __init__(self, comm: Any = None) -> None:
         self._mpi = import_extra("mpi4py.MPI", "mpi")
         if comm is not None and not isinstance(comm, self._mpi.Intracomm):
             raise ParameterError(f"comm must be a communicator from mpi4py, not {type(comm).__name__}")
         self.comm = (self._mpi.COMM_WORLD if comm is None else comm).Dup()
-        self._process, self._previous = os.getpid(), (self.comm.rank - 1) % self.comm.size
+        self.rank, self.size = self.comm.rank, self.comm.size
+        self._process, self._previous = os.getpid(), (self.rank - 1) % self.size
         self._sums, self._previous_sums = np.zeros(1, np.int64), np.zeros(1, np.int64)
         self._farewell = self.comm.Irecv(self._previous_sums, self._previous)
         _groups.append(self)
@@ -64,14 +65,30 @@ class Ranks:
         request = self.comm.Iallreduce(self._mpi.IN_PLACE, values)
         self._mpi.Request.Waitany([request, self._farewell])
         if not self._farewell and self._previous_sums < self._sums:  # a request is false once it is complete
-            steps = self._previous_sums[0] // self._sums_per_step
             print(
-                f"basalt: rank {self._previous} has exited after {steps} steps, but rank "
-                f"{self.comm.rank} has more. Every rank must take the same number of steps; ending the job.",
+                f"basalt: rank {self._previous} has exited, but rank {self.rank} is waiting for it; ending the job. If "
+                "the ranks have different numbers of batches, put the loop in `with step.join():`, or use fit.",
                 file=sys.stderr,
             )
             _abort()
         request.Wait()
+
+    def gathered(self, value: Any) -> list[Any]:
+        """Each rank's value."""
+        self.sum(np.zeros(1))  # which notices a rank that has exited
+        return list(self.comm.allgather(value))
+
+    def from_first(self, action: Callable[[], Any]) -> Any:
+        """Do something on the first rank, and give every rank its result or its error."""
+        result, failure = None, None
+        try:
+            result = None if self.rank else action()
+        except Exception as error:  # the other ranks are waiting
+            failure = error
+        if cause := self.gathered(failure and f"{type(failure).__name__}: {failure}")[0]:
+            raise failure or GraphError(f"rank 0 failed: {cause}")
+        # Unlike the communicator's own `bcast`, this one takes more than 2 GiB.
+        return import_extra("mpi4py.util.pkl5", "mpi").Intracomm(self.comm).bcast(result)
 
 
 @atexit.register

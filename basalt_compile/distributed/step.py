@@ -1,16 +1,17 @@
 """A training step cut in two, with one sum over the ranks between the gradients and the update.
 
-What is summed is one vector: each gradient and each next running statistic, then the loss, all times the rank's
-number of rows; then rank 0's learning rate; then the rows; then 1 if the rank failed. Dividing by the total rows gives
-the whole batch's means.
+What is summed is one vector: each gradient and each next running statistic, then the outputs, all times the rank's
+number of rows; then rank 0's learning rates; then the rows; 1 if the rank has a batch; and 1 if it failed. Dividing by
+the total rows gives the whole batch's means.
 A loss that divides by a count, as of the labels that are not ignored, needs an earlier sum, of those counts.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ from basalt_compile.errors import GraphError, ParameterError
 from basalt_compile.frontend import feeds, finite
 from basalt_compile.frontend.function import MAX_REMEMBERED_SHAPES
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.step import Optimizing, check_optimizer
+from basalt_compile.frontend.specification import Specification
+from basalt_compile.frontend.step import Optimizing, check_optimizer, follow, groups_of, step_of
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.dtypes import Array
@@ -32,10 +34,9 @@ from basalt_compile.native.variable import read_all, write_all
 from basalt_compile.ops import assembly, effects, leaves, slicing, views
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.passes.computation import Computation
-from basalt_compile.passes.effects import choose_mode
-from basalt_compile.passes.recognition import recognise_attention
+from basalt_compile.passes.effects import collect_effects
 
-RATE, ROWS, FAILED = -3, -2, -1  # places in the vector
+ROWS, ACTIVE, FAILED = -3, -2, -1  # places in the vector
 
 
 def _rows(inputs: Sequence[Node]) -> Size:
@@ -46,14 +47,14 @@ def _rows(inputs: Sequence[Node]) -> Size:
     return next((size for size in leading if not isinstance(size, int)), leading[0])
 
 
-def _without_statistics(inputs: tuple[Node, ...], loss: Node) -> tuple[Node, dict[Node, Node]]:
-    """The loss with its running statistics left unchanged, and their next values."""
-    statistics = finite.running_statistics(inputs, [loss])
+def _without_statistics(inputs: tuple[Node, ...], outputs: Sequence[Node]) -> tuple[list[Node], dict[Node, Node]]:
+    """The outputs with their running statistics left unchanged, and the next values of those."""
+    statistics = finite.running_statistics(inputs, outputs)
 
     def rule(node: Node) -> Node:
         return node.inputs[0] if node.op is effects.WITH_UPDATE and node.inputs[1] in statistics else node
 
-    return walk.rewrite([loss], rule)[0], statistics
+    return walk.rewrite(outputs, rule), statistics
 
 
 def _build(computation: Computation) -> program.Executable:
@@ -67,8 +68,19 @@ class DataParallel:
 
     def __init__(self, graph: Graph, optimizer: Optimizing, comm: Any) -> None:
         self.graph, self.optimizer, self.training = graph, optimizer, True
-        self._inputs = inputs = graph._input_nodes
-        loss, statistics = _without_statistics(inputs, recognise_attention(choose_mode(graph._output_nodes, True))[0])
+        self._specification = Specification.of(graph, optimizer)  # of the same step in one process, which is saved
+        self._compile()
+        follow(optimizer, self)
+        self._ranks = Ranks(comm)
+        self._start_alike(self._specification.variables)
+
+    def _respecify(self) -> None:
+        self._specification = dataclasses.replace(self._specification)
+        self._compile()
+
+    def _compile(self) -> None:
+        self._inputs = inputs = self.graph._input_nodes
+        (loss, *metrics), statistics = _without_statistics(inputs, self._specification.computation.outputs)
         summary, self._counts = Summary(loss, _rows(inputs)), None
         if summary.counts:
             counts = [*summary.counts, leaves.scalar(_rows(inputs), dtypes.FLOAT64)]
@@ -78,33 +90,32 @@ class DataParallel:
             self._counts = _build(Computation(inputs, (own,)))
             totals = leaves.placeholder("counts of all ranks", own.shape, own.dtype)
             inputs, loss = (*inputs, totals), summary.with_totals(totals)
-        gradients = program.trainable_gradients(loss, [parameter._node for parameter in optimizer.parameters])
+        gradients = program.loss_gradients(loss, self._specification.trained)
         means = [*gradients.values(), *statistics.values(), loss]
         dtype = dtypes.computing(dtypes.promote(*(mean.dtype for mean in means)))
 
         rows = views.reshape(leaves.scalar(_rows(self._inputs), dtype), (1,))
-        pieces = [views.reshape(cast(mean, dtype), (-1,)) * rows for mean in means]
-        vector = assembly.concatenate([*pieces, leaves.constant([0], dtype), rows, leaves.constant([0], dtype)], 0)
+        pieces = [views.reshape(cast(mean, dtype), (-1,)) * rows for mean in (*means, *metrics)]
+        rates = views.full((len(groups_of(self.optimizer)),), 0, dtype)
+        vector = assembly.concatenate([*pieces, rates, rows, views.full((2,), 0, dtype)], 0)
         self._gradients = _build(Computation(inputs, (vector,)))
-        self._counters = [node.attrs["variable"] for node, _ in self._gradients.computation.updates]
+        written = collect_effects(self._gradients.computation, program.current_options()).updates
+        self._counters = [node.attrs["variable"] for node, _ in written]
         self._extent = functools.lru_cache(MAX_REMEMBERED_SHAPES)(self._new_extent)
 
         self._sums = sums = leaves.placeholder("sums", vector.shape, dtype)
         start: Size = 0
-        mean_of = {}
-        for like in (*gradients, *statistics, loss):
+        mean_of: dict[Node, Node] = {}
+        for like in (*gradients, *statistics, loss, *metrics):
             piece = slicing.getitem(sums, slice(start, start := start + like.count)) / slicing.getitem(sums, ROWS)
-            mean_of[like] = views.reshape(piece, like.shape)
-        updates, bounded = optimizer._step({x: cast(mean_of[x], dtypes.computing(x.dtype)) for x in gradients})
+            mean_of.setdefault(like, views.reshape(piece, like.shape))
         averaged = {state: cast(mean_of[state], state.dtype) for state in statistics}
-        whole_loss = cast(mean_of[loss], loss.dtype)
-        checks = (finite.finite_loss(whole_loss), *bounded, *finite.stay_finite(averaged.items()))
-        update = Computation((sums,), (whole_loss,), tuple((updates | averaged).items()), checks)
-        self._update = _build(update)
+        whole = {x: cast(mean_of[x], dtypes.computing(x.dtype)) for x in gradients}
+        updates, bounded, _ = step_of(self.optimizer, whole, averaged)
+        outputs = tuple(cast(mean_of[x], dtypes.floating(x.dtype)) for x in (loss, *metrics))
+        checks = (finite.finite_loss(outputs[0]), *bounded, *finite.stay_finite(averaged.items()))
+        self._update = _build(Computation((sums,), outputs, tuple((updates | averaged).items()), checks))
         self._update_extent = self._update.extent({})
-
-        self._ranks = Ranks(comm, 2 if self._counts else 1)
-        self._start_alike([*program.variables_of(Computation(inputs, (loss,))), *program.variables_of(update)])
 
     def _start_alike(self, nodes: Sequence[Node]) -> None:
         """Give every rank the first one's weights and optimizer state, but dropout masks of its own."""
@@ -112,7 +123,7 @@ class DataParallel:
         models = comm.allgather((self._sums.shape, [(each.shape, each.dtype.name) for each in variables]))
         if other := next((rank for rank, model in enumerate(models) if model != models[0]), 0):
             raise GraphError(f"ranks 0 and {other} have different parameters or optimizers: build one model on all")
-        keys = {node.attrs["variable"] for node, _ in self._gradients.computation.updates if node.dtype == np.uint64}
+        keys = {variable for variable in self._counters if variable.dtype == np.uint64}
         values = dict(zip(variables, read_all(variables), strict=True))
         for variable, value in values.items():
             comm.Bcast(value.reshape(-1).view(np.uint8))
@@ -125,8 +136,28 @@ class DataParallel:
         dims = feeds.read_dimensions(self._inputs, shapes)
         return half.extent(dims) if walk.resized((_rows(self._inputs),), dims) != (0,) else None
 
-    def __call__(self, /, *arrays: Any, **named: Any) -> Array:
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Take one step. If any rank fails in it, every rank raises an error, and nothing changes."""
+        taken = self._take(arrays, named)
+        assert taken
+        return taken[0]
+
+    @contextlib.contextmanager
+    def join(self) -> Iterator[None]:
+        """For a loop in which ranks have different numbers of batches. Every rank must enter it.
+
+        A rank that reaches the end of the block takes part in the others' steps, with no rows, until all are there.
+        """
+        yield
+        while True:
+            try:
+                if not self._take(None, {}):
+                    return
+            except GraphError:  # a step that every rank has refused; those that gave it rows decide what follows
+                continue
+
+    def _take(self, arrays: Sequence[Any] | None, named: dict[str, Any]) -> tuple[Any, int] | None:
+        """A step's results and the rows of all ranks; or None, if no rank has a batch."""
         before = read_all(self._counters) if self._counters else []  # the first half moves dropout's keys
         try:
             return self._step(arrays, named)
@@ -135,15 +166,16 @@ class DataParallel:
                 write_all(dict(zip(self._counters, before, strict=True)))
             raise
 
-    def _step(self, arrays: Sequence[Any], named: dict[str, Any]) -> Array:
+    def _step(self, arrays: Sequence[Any] | None, named: dict[str, Any]) -> tuple[Any, int] | None:
         failure: Exception | None = None
 
         def result(half: program.Executable, *totals: Array) -> Array:
             nonlocal failure
             try:
-                inputs = feeds.as_arrays(self._inputs, self.graph._in_order(arrays, named))
-                if not failure and (extent := self._extent(half, *(array.shape for array in inputs))):
-                    return half.call(extent, [*inputs, *totals])[0]
+                if arrays is not None and not failure:
+                    inputs = feeds.as_arrays(self._inputs, self.graph._in_order(arrays, named))
+                    if extent := self._extent(half, *(array.shape for array in inputs)):
+                        return half.call(extent, [*inputs, *totals])[0]
             except Exception as error:  # the other ranks are waiting, so this one must still join the sum
                 failure = error
             (output,) = half.computation.outputs
@@ -152,28 +184,39 @@ class DataParallel:
         totals = [result(self._counts)] if self._counts else []
         for counts in totals:
             self._ranks.sum(counts)
-        vector, rate = result(self._gradients, *totals), self.optimizer.lr
-        vector[FAILED], vector[RATE] = failure is not None, 0 if self._ranks.comm.rank else rate
+        vector, groups = result(self._gradients, *totals), groups_of(self.optimizer)
+        rates, own_rates = vector[ROWS - len(groups) : ROWS], [group["lr"] for group in groups]
+        vector[FAILED], vector[ACTIVE] = failure is not None, arrays is not None
+        rates[:] = 0 if self._ranks.rank else own_rates
         self._ranks.sum(vector)
+        if not vector[ACTIVE]:
+            return None
         if vector[FAILED]:
             causes = self._ranks.comm.allgather(failure and f"{type(failure).__name__}: {failure}")
             rank = next(rank for rank, cause in enumerate(causes) if cause)
             raise failure or GraphError(f"rank {rank} failed, so nothing was updated: {causes[rank]}")
         if not vector[ROWS]:
             raise GraphError("no rank was given any rows, so nothing was updated")
-        if vector.dtype.type(rate) != vector[RATE]:
-            self.optimizer.lr = float(vector[RATE])
-        return self._update.call(self._update_extent, [vector])[0]
+        for group, own, first in zip(groups, own_rates, rates, strict=True):
+            if vector.dtype.type(own) != first:
+                group["lr"] = float(first)
+        return self.graph._packaged(self._update.call(self._update_extent, [vector])), int(vector[ROWS])
 
 
 def data_parallel(
-    inputs: Tensor | Sequence[Tensor], loss: Tensor, *, optimizer: Optimizing, comm: Any = None
+    inputs: Tensor | Sequence[Tensor],
+    loss: Tensor | Sequence[Tensor] | Mapping[str, Tensor],
+    *,
+    optimizer: Optimizing,
+    comm: Any = None,
 ) -> DataParallel:
     """Compile a training step for the ranks of an mpi4py communicator, by default the world. Each must call this.
 
     `loss` must be a mean over the rows, as Basalt's losses are by default; ranks count by their numbers of rows.
-    All ranks start from the weights of rank 0, and follow its learning rate.
+    It may be the first of a list or a dict of single numbers, each of which is averaged so. All ranks start from the
+    weights of rank 0, and follow its learning rates.
     """
-    if not isinstance(loss, Tensor):
-        raise ParameterError(f"loss must be one tensor, not {type(loss).__name__}")
-    return DataParallel(Graph(inputs, loss), check_optimizer(optimizer), comm)
+    graph = Graph(inputs, loss)
+    if not graph.outputs or any(output._node.count != 1 for output in graph.outputs):
+        raise ParameterError("data_parallel takes the loss, and after it only single numbers, such as an accuracy")
+    return DataParallel(graph, check_optimizer(optimizer), comm)

@@ -26,8 +26,6 @@ from basalt_compile.ops.schemas import Meaning, Schema
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.targets import WASM, Target, target_named
 
-LEARNING_RATE = "optimizer.lr"
-
 
 @dataclass(frozen=True)
 class Examples:
@@ -39,23 +37,22 @@ class Examples:
 
 @dataclass(frozen=True)
 class Source:
-    """A function to export. `trains` says that it takes an optimizer's step."""
+    """A function to export."""
 
     name: str
     computation: Computation
     explicit: Computation  # the same, with every check, update and requirement listed
     output_names: Sequence[str] | None
-    trains: bool
+    rates: Sequence[Node]  # the learning rate of each parameter group; nothing writes them but the caller
     examples: Examples | None
     misread: Mapping[str, list[str]]  # for some inputs, dtypes for which the model's library gives other answers
     schemas: Sequence[Schema | None]  # of each input that is a table
     meanings: Sequence[Meaning | None]  # of each output
 
     @property
-    def learning_rate(self) -> Node | None:
-        """The state that holds its learning rate. Nothing writes it but the caller."""
-        variables = program.variables_of(self.computation) if self.trains else []
-        return next((node for node in reversed(variables) if node.name == LEARNING_RATE), None)
+    def trains(self) -> bool:
+        """Whether it takes an optimizer's step."""
+        return bool(self.rates)
 
 
 @dataclass(frozen=True)
@@ -185,7 +182,7 @@ def _entry(source: Source, routine: Routine, module: Module, maxima: Mapping[str
 def _kept(sources: Sequence[Source]) -> list[Node]:
     """The variables that are state: what any function writes, and the learning rates. The rest is frozen."""
     written = [node for source in sources for node, _ in source.explicit.updates]
-    return list(dict.fromkeys([*filter(None, (source.learning_rate for source in sources)), *written]))
+    return list(dict.fromkeys([*(rate for source in sources for rate in source.rates), *written]))
 
 
 def _check_platform(name: str, target: Target, threads: int, arduino: bool) -> None:

@@ -55,11 +55,15 @@ def _typed_array(dtype: DType) -> str:
 
 
 def _rate_setters(bundle: Bundle) -> dict[str, Node]:
-    """The functions that set a learning rate, less the export's prefix. Several optimizers have one each."""
-    rates = {entry.source.name: rate for entry in bundle.entries if (rate := entry.source.learning_rate)}
-    if len(set(rates.values())) == 1:
-        return {"set_learning_rate": rates.popitem()[1]}
-    return {f"{name}_set_learning_rate": rate for name, rate in rates.items()}
+    """The functions that set a learning rate, less the export's prefix. Each parameter group has one."""
+    steps = {f"{entry.source.name}_": tuple(entry.source.rates) for entry in bundle.entries if entry.source.trains}
+    if len(set(steps.values())) == 1:
+        steps = {"": steps.popitem()[1]}
+    return {
+        f"{prefix}set_learning_rate" + (f"_{index}" if len(rates) > 1 else ""): rate
+        for prefix, rates in steps.items()
+        for index, rate in enumerate(rates)
+    }
 
 
 class _Spelling:

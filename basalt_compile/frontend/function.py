@@ -20,7 +20,7 @@ from basalt_compile.errors import ParameterError
 from basalt_compile.frontend import feeds, tables
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.specification import Specification
-from basalt_compile.frontend.step import Optimizing
+from basalt_compile.frontend.step import Optimizing, follow, groups_of
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
@@ -128,6 +128,10 @@ class Function:
         self._extents: dict[Any, Extent] = {}
         self._shortcut: tuple[Any, ...] = ()
         self._profiles, self._variants = profile, dict[tables.Answers, Function]()
+        follow(self.optimizer, self)
+
+    def _respecify(self) -> None:
+        self._start(dataclasses.replace(self._specification), self._profiles)
 
     @functools.cached_property
     def _questions(self) -> tables.Questions:
@@ -316,10 +320,10 @@ class Function:
             positional = () if named is inputs else inputs if isinstance(inputs, tuple | list) else [inputs]
             arrays, _ = self._questions.read(self.graph._in_order(positional, named))
             examples = bundle.Examples(arrays, feeds.read_dimensions(nodes, [array.shape for array in arrays]))
-        explicit, trains = self._specification.explicit, self.optimizer is not None
+        explicit, rates = self._specification.explicit, [group.rate for group in groups_of(self.optimizer)]
         misread = self._questions.misread_floats()
         names, legend = self.graph._output_names, self._questions.legend()
-        return bundle.Source(name, self._computation, explicit, names, trains, examples, misread, *legend)
+        return bundle.Source(name, self._computation, explicit, names, rates, examples, misread, *legend)
 
     def reset_state(self) -> None:
         """Put the buffers that an imported model writes in inference back to their values at its import."""
@@ -357,7 +361,9 @@ def compile(
     """Compile a graph, given as a `Graph` or as its inputs and outputs, into one C function.
 
     With an `optimizer`, the first output is the loss and each call takes one step; outputs are those from before the
-    step. `updates` maps a state or a parameter to its next value. `training` decides what dropout and batch norm do,
+    step. It may be a list of optimizers and averages of the weights.
+
+    `updates` maps a state or a parameter to its next value. `training` decides what dropout and batch norm do,
     and is true by default only with an optimizer. `threads` is the context's by default. With `profile`, each call
     times its kernels, for `Function.profile` and for `metrics`.
     """

@@ -10,7 +10,7 @@ from typing import Any
 
 from basalt_compile import program
 from basalt_compile.frontend.graph import Graph
-from basalt_compile.frontend.step import Optimizing, build_computation, check_optimizer, checked_updates
+from basalt_compile.frontend.step import Optimizing, build_computation, check_optimizer, checked_updates, parameters_of
 from basalt_compile.frontend.tensor import derived
 from basalt_compile.graph import validation, walk
 from basalt_compile.graph.node import Node
@@ -54,7 +54,7 @@ class Specification:
         threads: int | None = None,
     ) -> Specification:
         """What `compile` makes of its arguments, with the layers' modes and the frozen parameters as they are now."""
-        parameters = [] if optimizer is None else check_optimizer(optimizer).parameters
+        optimizer = None if optimizer is None else check_optimizer(optimizer)
         checked = checked_updates(updates)
         switches = (node.attrs.get("switch") for node in walk.ordered([*graph._output_nodes, *checked.values()]))
         return Specification(
@@ -63,7 +63,7 @@ class Specification:
             checked,
             training=optimizer is not None if training is None else bool(training),
             pinned=tuple(dict.fromkeys(switch for switch in switches if switch and switch.pinned)),
-            trained=tuple(tensor._node for tensor in parameters if not tensor._variable.frozen),
+            trained=tuple(tensor._node for tensor in parameters_of(optimizer) if not tensor._variable.frozen),
             threads=None if threads is None else check_threads(threads),
         )
 

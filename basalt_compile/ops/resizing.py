@@ -129,7 +129,7 @@ def check_options(size: Any, scale_factor: Any, mode: str, align_corners: bool |
             raise ParameterError(f"interpolate: size must be positive, not {size}")
         return
     for factor in scale_factor if isinstance(scale_factor, Sequence) else [scale_factor]:
-        if not isinstance(factor, numbers.Real) or not 0 < factor < math.inf:
+        if not isinstance(factor, numbers.Real) or not 0 < float(factor) < math.inf:
             raise ParameterError(f"interpolate: scale_factor must be positive, not {scale_factor!r}")
 
 

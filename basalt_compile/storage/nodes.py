@@ -20,7 +20,7 @@ from basalt_compile.graph.validation import MAX_NODES
 from basalt_compile.native.context import Context
 from basalt_compile.native.variable import Variable, read_all
 from basalt_compile.ops.effects import Switch
-from basalt_compile.ops.leaves import Data
+from basalt_compile.ops.leaves import Data, is_variable
 from basalt_compile.storage import checks
 from basalt_compile.storage.checks import field
 
@@ -90,7 +90,8 @@ class Writer:
             case Data():
                 return {"data": self.array(value.array)}
             case Variable():
-                return {"variable": {"array": self.array(value), "name": value.name, "frozen": bool(value.frozen)}}
+                fields = {"array": self.array(value), "name": value.name, "frozen": bool(value.frozen)}
+                return {"variable": fields | ({"role": value.role} if value.role else {})}
             case Switch():
                 return {"switch": self.switch(value)}
         return self._record(value)
@@ -100,6 +101,11 @@ class Writer:
             raise UnsupportedError(f"an attribute of the type {type(value).__name__} cannot be saved")
         fields = {each.name: self._value(getattr(value, each.name)) for each in dataclasses.fields(value) if each.init}
         return {"record": {"class": type(value).__name__, "fields": fields}}
+
+    def parts(self) -> tuple[list[dict[str, Any]], list[Switch], list[Array | Node]]:
+        """The table, the switches, and for each key its array or the node of its variable, which is not read."""
+        nodes = {node.attrs["variable"]: node for node in self._numbers if is_variable(node)}
+        return self._table, list(self._switches), [nodes[x] if isinstance(x, Variable) else x for x in self._sources]
 
     def finish(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """The tables and the arrays. All variables are read at one moment, so a running step cannot tear them."""
@@ -119,11 +125,10 @@ def _plain(value: Any) -> Any:
 class Reader:
     """Rebuilds the nodes of one file, checking each. Variables are made in `context`."""
 
-    def __init__(self, document: Mapping[str, Any], arrays: dict[str, Array], context: Context) -> None:
-        self._arrays, self._context = arrays, context
-        self.switches = [Switch(pinned) for pinned in field(document, "switches", list[bool])]
+    def __init__(self, table: list[Any], switches: list[Switch], arrays: dict[str, Any], context: Context) -> None:
+        self._arrays, self._context, self.switches = arrays, context, switches
+        self.shared: dict[str, Any] = {}  # what several models of the file refer to, once it is built
         self._nodes: list[Node] = []
-        table = field(document, "nodes", list)
         expect(len(table) <= MAX_NODES, f"it has {len(table)} nodes, over the limit of {MAX_NODES}")
         for number, entry in enumerate(table):
             name = field(entry, "op", str)
@@ -145,7 +150,7 @@ class Reader:
         """The nodes with these numbers."""
         return [numbered(self._nodes, number) for number in numbers]
 
-    def array(self, key: Any) -> Array:
+    def array(self, key: Any) -> Any:
         """An array. Each can be taken once, so that a small file cannot ask for much memory."""
         expect(isinstance(key, str) and key in self._arrays, "an array is missing")
         return self._arrays.pop(key)
@@ -195,9 +200,13 @@ class Reader:
                 return numbered(self._nodes, number)
             case {"data": key}:
                 return Data(self.array(key))
-            case {"variable": {"array": key, "name": None | str() as name, "frozen": bool(frozen)}}:
-                variable = Variable.holding(self._context, self.array(key), name)
-                variable.frozen = frozen
+            case {"variable": {"array": key, "name": None | str() as name, "frozen": bool(frozen), **rest}}:
+                if isinstance(source := self.array(key), Variable):
+                    return source
+                role: Any = rest.get("role")
+                expect(role in (None, "dense", "table"), "a variable has an unknown role")
+                variable = Variable.holding(self._context, source, name)
+                variable.frozen, variable.role = frozen, role
                 return variable
             case {"switch": number}:
                 return numbered(self.switches, number)

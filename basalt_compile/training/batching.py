@@ -56,20 +56,43 @@ class Rows:
     def __len__(self) -> int:
         return -(-self._rows // self._size)
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __str__(self) -> str:
+        return f"{self._rows} {'shuffled ' if self._shuffler else ''}rows in batches of {self._size}"
+
+    def state_dict(self) -> Any:
+        """The state of the shuffle."""
+        return self._shuffler and self._shuffler.bit_generator.state
+
+    def load_state_dict(self, state: Any) -> None:
+        """Shuffle as from that state."""
+        if self._shuffler and state:
+            self._shuffler.bit_generator.state = state
+
+    def after(self, skipped: int) -> Iterator[list[Any]]:
+        """One pass, but for its first batches."""
         order = self._shuffler.permutation(self._rows) if self._shuffler else None
-        for start in range(0, self._rows, self._size):
+        for start in range(skipped * self._size, self._rows, self._size):
             rows = slice(start, start + self._size)
             yield [array[rows if order is None else order[rows]] for array in self._arrays]
 
 
 class Batches:
-    """One pass after another over a data set. `count` is the number of batches in a pass, once that is known."""
+    """One pass after another over a data set. `count` is the number of batches in a pass, once that is known.
+
+    A share of the data, which is one rank's, may have no batches.
+    """
 
     def __init__(
-        self, graph: Graph, data: Any, what: str, passes: int, batch_size: Any, shuffler: np.random.Generator | None
+        self,
+        graph: Graph,
+        data: Any,
+        what: str,
+        passes: int,
+        batch_size: Any,
+        shuffler: np.random.Generator | None,
+        is_share: bool = False,
     ) -> None:
-        self._graph, self._what = graph, what
+        self._graph, self._what, self._is_share = graph, what, is_share
         if self._holds_arrays(data):
             data = Rows(graph, data, batch_size, shuffler)
         elif not isinstance(data, Iterable) or isinstance(data, str | bytes):
@@ -79,8 +102,9 @@ class Batches:
                 f"{what} is an iterator, which would be empty after the first of {passes} epochs: give a list, or an "
                 "object whose __iter__ starts anew"
             )
-        self._source: Iterable[Any] = data
+        self._source: Any = data
         self.count = len(data) if isinstance(data, Rows | Sequence) else None
+        self.outline = str(data) if isinstance(data, Rows) else f"{self.count or 'its own'} batches"
 
     def _holds_arrays(self, data: Any) -> bool:
         if isinstance(data, tuple):
@@ -89,12 +113,30 @@ class Batches:
             return len(self._graph.inputs) > 1 and any(map(_is_array, data))
         return isinstance(data, Mapping) or _is_array(data)
 
+    def state_dict(self) -> dict[str, Any]:
+        """What decides the next pass, if the data tells."""
+        has_state = hasattr(self._source, "state_dict") and hasattr(self._source, "load_state_dict")
+        return {type(self._source).__name__: self._source.state_dict()} if has_state else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass the one that was next then. Data of another class keeps its own order."""
+        if (kind := type(self._source).__name__) in state:
+            self._source.load_state_dict(state[kind])
+
     def __iter__(self) -> Iterator[list[Any]]:
+        return self.after(0)
+
+    def after(self, skipped: int) -> Iterator[list[Any]]:
+        """One pass, but for its first batches."""
         count = 0
-        for batch in self._source:
-            count += 1
-            yield batch if isinstance(self._source, Rows) else _arguments(self._graph, batch)
-        if not count:
+        if isinstance(self._source, Rows):
+            count = len(self._source)
+            yield from self._source.after(skipped)
+        else:
+            for count, batch in enumerate(self._source, 1):
+                if count > skipped:
+                    yield _arguments(self._graph, batch)
+        if not count and (self.count or not self._is_share):
             advice = ": its __iter__ must start anew for each epoch" if self.count else ""
             raise ParameterError(f"{self._what} gave no batches{advice}")
         self.count = count

@@ -12,11 +12,16 @@ from basalt_compile.storage.files import replacing
 
 
 class History(Mapping[str, list[float]]):
-    """For each measure, its value in each finished epoch. `interrupted` says whether Ctrl-C ended the run."""
+    """For each measure, its value in each finished epoch.
+
+    `interrupted` says whether Ctrl-C ended the run, and `stopped_early` whether `patience` did. `best_epoch` is an
+    index into the values, if epochs were compared.
+    """
 
     def __init__(self) -> None:
         self._epochs: list[Mapping[str, float]] = []
-        self.interrupted = False
+        self.interrupted = self.stopped_early = False
+        self.best_epoch: int | None = None
 
     def _names(self) -> list[str]:
         return list(dict.fromkeys(["loss", *(name for epoch in self._epochs for name in epoch)]))
@@ -37,10 +42,12 @@ class History(Mapping[str, list[float]]):
         return f"<History of {len(self._epochs)} epochs{', interrupted' if self.interrupted else ''}{last}>"
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure with the losses in one panel and each other measure in its own, saved if given a path."""
-        others = [name for name in self if name not in ("loss", "val_loss")]
-        panels = [[name for name in self if name not in others]]
-        panels += [[name] for name in others if name != "lr" or len(set(self[name])) > 1]
+        """A matplotlib figure with a panel for each measure and its validation, saved if given a path."""
+        by_measure: dict[str, list[str]] = {}
+        for name in self:
+            if name != "lr" or len(set(self[name])) > 1:
+                by_measure.setdefault(name.removeprefix("val_"), []).append(name)
+        panels = list(by_measure.values())
         # A figure that pyplot knows of is shown by notebooks and by pyplot.show(); one for a file needs no display.
         make = (
             import_extra("matplotlib.figure", "plot").Figure
@@ -55,7 +62,8 @@ class History(Mapping[str, list[float]]):
             axes.set_xlabel("epoch")
             axes.locator_params(axis="x", integer=True)
             if len(names) > 1:
-                axes.legend()
+                for text in axes.legend().get_texts():
+                    text.set_parse_math(False)
         if path:
             with replacing(path) as file:
                 figure.savefig(file, format=os.path.splitext(path)[1][1:] or None)

@@ -9,6 +9,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from basalt_compile.training.measures import Means
+
 SECONDS_BETWEEN_FRAMES = 0.1
 
 
@@ -49,11 +51,11 @@ class Display:
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(self._title, total=batches, loss="")
 
-    def advance(self, done: int, loss: float) -> None:
+    def advance(self, done: int, means: Means) -> None:
         """Note the batches that are done, and their mean loss."""
         if self._live and (now := time.monotonic()) >= self._next_frame:
             self._next_frame = now + SECONDS_BETWEEN_FRAMES
-            self._bar.update(self._task, completed=done, loss=f"loss {loss:.4g}", refresh=True)
+            self._bar.update(self._task, completed=done, loss=f"loss {means.values[0]:.4g}", refresh=True)
 
     def finish(self, measures: Mapping[str, float]) -> None:
         """End an epoch."""

@@ -1,4 +1,4 @@
-"""What the ranks run: `python jobs.py NAME`."""
+"""What the ranks run: `python jobs.py NAME [CHECKPOINT]`."""
 
 import io
 import signal
@@ -118,12 +118,57 @@ def fit_and_resume():
     net, step = small_step()
     bc.fit(step, batch(RANK, rows=7 + RANK), epochs=2, batch_size=4)
     saved = io.BytesIO()
-    bc.save(saved, bc.compile(step.graph, optimizer=step.optimizer))
+    bc.save(saved, step)
     loaded = bc.load(io.BytesIO(saved.getvalue()))
     resumed = distributed.data_parallel(loaded.graph.inputs, loaded.graph.outputs[0], optimizer=loaded.optimizer)
     for index in range(3):
         assert resumed(*batch(index + RANK)) == step(*batch(index + RANK))
     assert_array_equal(*WORLD.allgather(weights(net)))
+
+
+def uneven():
+    (net, step), (alone, loss) = small_step(), classifier(0)
+    whole = bc.compile([x, labels], loss, optimizer=optim.SGD(alone.parameters(), 0.1, 0.9))
+    shares = [batch(0), batch(1, 3), batch(2)], [batch(3, 5)]
+    batches = [tuple(map(np.concatenate, zip(shares[0][0], shares[1][0], strict=True))), *shares[0][1:]]
+    with step.join():
+        for own in shares[1 - RANK]:
+            step(*own)
+    bc.fit(whole, batches, epochs=1)
+    for ours, theirs in [(shares[RANK], batches), ([] if RANK else batches, batches)]:
+        found, expected = bc.fit(step, ours, epochs=2, validate=ours), bc.fit(whole, theirs, epochs=2, validate=theirs)
+        assert_allclose([*found.values()], [*expected.values()], rtol=1e-5)
+    assert_allclose(weights(net), weights(alone), rtol=0, atol=1e-5)
+    assert_array_equal(*WORLD.allgather(weights(net)))
+
+
+def fit_is_resumed():
+    class Cut(optim.ExponentialLR):
+        def step(self):
+            if self.last_epoch == cut_at:
+                raise TimeoutError
+            super().step()
+
+    def run(**options):
+        bc.seed(RANK)
+        net = nn.Sequential(nn.Linear(6, 9), nn.Dropout(0.3), nn.Linear(9, 3))
+        groups = [{"params": net[0].parameters()}, {"params": net[2].parameters(), "lr": 0.05}]
+        optimizer, average, logits = optim.Adam(groups, 0.1, accumulation_steps=2), optim.AveragedModel(net), net(x)
+        outputs = {"loss": bc.cross_entropy(logits, labels), "accuracy": (logits.argmax(1) == labels).mean()}
+        step = distributed.data_parallel([x, labels], outputs, optimizer=[optimizer, average])
+        options |= {"scheduler": Cut(optimizer, 0.9), "scheduler_interval": "batch", "batch_size": 3}
+        history = bc.fit(step, batch(RANK, rows=8 + 7 * RANK), epochs=3, **options)
+        return np.concatenate([weights(net), weights(average), *history.values()])
+
+    cut_at, options = 4, {"checkpoint": sys.argv[2], "checkpoint_every": 3, "resume": True}
+    with pytest.raises(TimeoutError):
+        run(**options)
+    cut_at = None
+    resumed = run(**options)
+    assert_array_equal(resumed, run())
+    assert_array_equal(*WORLD.allgather(resumed))
+    with pytest.raises(bc.BasaltError, match="cannot be written"):
+        run(checkpoint="no such folder/run")
 
 
 def fail_at_start():
@@ -142,7 +187,7 @@ def leave(how):
 
 
 JOBS = {
-    "succeeds": lambda: (match(), masked(), recover(), state(), fit_and_resume()),
+    "succeeds": lambda: (match(), masked(), recover(), state(), fit_and_resume(), uneven(), fit_is_resumed()),
     "fails_at_start": fail_at_start,
     "raises": lambda: leave(lambda: 1 / 0),
     "exits": lambda: leave(lambda: sys.exit(3)),

@@ -26,8 +26,8 @@ def on_two_ranks(*arguments):
     return done
 
 
-def test_two_ranks_match_one_share_state_and_recover_together():
-    done = on_two_ranks(JOBS, "succeeds")
+def test_two_ranks_match_one_share_state_and_recover_together(tmp_path):
+    done = on_two_ranks(JOBS, "succeeds", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("largest difference") == 2
 
@@ -37,9 +37,9 @@ def test_two_ranks_match_one_share_state_and_recover_together():
     [
         ("fails_at_start", "no data here"),
         ("raises", "ZeroDivisionError"),
-        ("exits", "rank 1 has exited after 2 steps"),
+        ("exits", "rank 1 has exited"),
         ("is_killed", "signal 9"),
-        ("has_fewer_batches", "rank 1 has exited after 2 steps"),
+        ("has_fewer_batches", "with step.join()"),
     ],
 )
 def test_a_rank_that_fails_ends_the_job(job, cause):

@@ -55,6 +55,19 @@ def test_a_saved_function_reads_the_state_of_its_original(tmp_path, rng):
     assert copy(*data) == pytest.approx(model.run(*data), rel=1e-5)
 
 
+def test_groups_accumulation_and_an_average_are_exported(tmp_path, rng):
+    x, net = bc.input("x", (2,)), bc.nn.Linear(2, 1)
+    optimizer = optim.SGD([{"params": net.weight}, {"params": net.bias}], 0.1, accumulation_steps=2)
+    average = optim.AveragedModel(net)
+    train, predict = bc.compile([x], net(x).sum() ** 2, optimizer=[optimizer, average]), bc.compile([x], average(x))
+    model = loaded(bc.export({"train": train, "predict": predict}, tmp_path, name="net"), "net")()
+    optimizer.param_groups[1]["lr"] = 0.3
+    model.set_learning_rate_1(0.3)
+    for data in rng.normal(size=(5, 2)):
+        assert model.train(data) == pytest.approx(train(data), rel=1e-5)
+        assert model.predict(data) == pytest.approx(predict(data), rel=1e-5)
+
+
 def test_streams_and_random_draws_are_state(tmp_path):
     x, total = bc.input("x", (64,)), bc.state(np.ones(64), "total")
     stream = bc.compile([x], [total, bc.dropout(x, 0.5)], updates={total: total + x}, training=True)

@@ -92,8 +92,8 @@ def test_a_changed_function_is_refused_or_becomes_c(monkeypatch):
     class GeneratedError(bc.BasaltError):
         pass
 
-    def stop(executable, generated, *rest):
-        assert "\n#error" not in generated.source
+    def stop(executable, computation, options, *rest, **named):
+        assert "\n#error" not in program.generate(computation, options).source
         raise GeneratedError
 
     chance, (document, arrays) = random.Random(2), opened(to_bytes(training_step()))

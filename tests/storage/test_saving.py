@@ -83,6 +83,20 @@ def test_a_function_keeps_what_it_was_compiled_with():
     assert twin(np.ones((4, 2)))["calls"] == 4 == calls.numpy()
 
 
+@pytest.mark.parametrize(
+    "again", [lambda x: from_bytes(to_bytes(x)), lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy]
+)
+def test_functions_that_travel_together_share_their_weights_and_their_optimizer(again):
+    x, w = bc.input("x", (2,)), bc.parameter(np.ones(2))
+    loss, optimizer = (w * x).sum(), optim.SGD([w], 0.5)
+    steps = {name: bc.compile([x], loss, optimizer=optimizer) for name in ("first", "second")}
+    copies = again({"predict": bc.compile([x], loss), **steps})
+    copies["first"]([1, 1])
+    copies["first"].optimizer.lr = 0.25
+    copies["second"]([1, 1])
+    assert (copies["predict"]([1, 1]), w.numpy().sum(), optimizer.lr) == (0.5, 2, 0.5)
+
+
 def test_a_model_loads_into_the_current_context():
     content = pickle.dumps(bc.Graph([], bc.parameter(np.ones(100))))
     with bc.Basalt() as b:
@@ -134,16 +148,13 @@ def test_a_save_keeps_links_and_permissions(tmp_path):
 
 
 def test_what_cannot_be_saved_says_why_and_writes_nothing(tmp_path):
-    class Custom(optim.SGD):
-        pass
-
-    w, graph = bc.parameter(1.0), bc.Graph([], bc.constant(1))
+    graph = bc.Graph([], bc.constant(1))
     with pytest.raises(bc.ParameterError, match="For a module"):
         bc.save(tmp_path / "model", nn.Linear(1, 1))
     with pytest.raises(bc.ParameterError, match="path or a binary file"):
         bc.save(graph, tmp_path / "model")
-    with pytest.raises(bc.UnsupportedError, match="not Custom"):
-        bc.save(tmp_path / "model", bc.compile([], w * w, optimizer=Custom([w], 0.1)))
+    with pytest.raises(bc.UnsupportedError, match="must be strings"):
+        bc.save(tmp_path / "model", {1: graph})
     with pytest.raises(FileNotFoundError, match="absent/model"):
         bc.save(tmp_path / "absent/model", graph)
     assert not list(tmp_path.iterdir())

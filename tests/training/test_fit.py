@@ -73,6 +73,38 @@ def test_ctrl_c_saves_and_returns(tmp_path):
     np.testing.assert_equal(weights(bc.load(tmp_path / "step")), weights(once))
 
 
+def test_single_numbers_among_the_outputs_are_measured():
+    x, y, net = bc.input("x", ("batch", 2)), bc.input("y", ("batch", 1)), nn.Linear(2, 1)
+    outputs = {"total": net(x).mse(y), "rows": net(x), "positive": (y > 0.9).mean(), "lr": x.mean() * 0}
+    step = bc.compile([x, y], outputs, optimizer=optim.SGD(net.parameters(), 0.1))
+    history = bc.fit(step, (X, Y), epochs=1, batch_size=4, validate=(X[:3], Y[:3]))
+    assert list(history) == ["loss", "positive", "output_3", "val_loss", "val_positive", "val_output_3", "lr"]
+    assert (*history["positive"], *history["val_positive"]) == pytest.approx((np.mean(Y > 0.9), 1))
+
+
+def test_it_stops_early_with_the_best_weights_and_lowers_the_rate_on_a_plateau():
+    step, scores, seen = make_step(), iter([np.nan, 1, 3, 2, 3.05, np.nan, 9]), []
+
+    def validate():
+        seen.append(weights(step))
+        return next(scores)
+
+    plateau = optim.ReduceLROnPlateau(step.optimizer, "max", factor=0.5, patience=0)
+    options = {"monitor": "val_score", "mode": "max", "patience": 3, "min_delta": 0.1, "keep_best": True}
+    history = bc.fit(step, [(X, Y)], epochs=20, validate=validate, scheduler=plateau, **options)
+    assert (history.best_epoch, history.stopped_early) == (2, True)
+    assert history["lr"] == [0.1, 0.05, 0.05, 0.05, 0.025, 0.025]
+    np.testing.assert_equal(weights(step), seen[2])
+
+
+def test_a_schedule_by_batch_counts_the_steps_that_change_the_weights():
+    x, w = bc.input("x", ("batch", 2)), bc.parameter(0.0)
+    optimizer = optim.SGD([w], 1, accumulation_steps=2)
+    step, scheduler = bc.compile([x], w + 0 * x.mean(), optimizer=optimizer), optim.ExponentialLR(optimizer, 0.5)
+    bc.fit(step, X, epochs=3, batch_size=4, scheduler=scheduler, scheduler_interval="batch")
+    assert (w.item(), optimizer.accumulated) == (-(1 + 0.5 + 0.25 + 0.125), 1)
+
+
 def test_a_loss_that_is_not_finite_names_its_place_and_spares_the_weights():
     step = make_step()
     with pytest.raises(bc.GraphError, match="epoch 1, batch 2: the loss is not finite"):
@@ -103,6 +135,15 @@ def test_batches_that_do_not_start_anew_are_an_error():
         ({"batch_size": 4}, "exactly 5 rows"),
         ({"epochs": -1}, "epochs"),
         ({"checkpoint": "no such folder/step"}, "cannot be written"),
+        ({"resume": True}, "checkpoint=path"),
+        ({"resume": "step.basalt"}, "checkpoint=path"),
+        ({"checkpoint_every": 2}, "checkpoint=path"),
+        ({"scheduler_interval": "step"}, "'epoch' or 'batch'"),
+        ({"patience": 0}, "patience"),
+        ({"patience": 1, "monitor": "val_loss"}, "the measures are loss"),
+        ({"patience": 1, "validate": lambda: 1}, "say which of its results"),
+        ({"keep_best": True, "validate": lambda: 1, "monitor": "val_score"}, "say which way"),
+        ({"keep_best": "best.basalt"}, "keep_best"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_step(changes, cause):
