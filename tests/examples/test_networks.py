@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from examples import image_data
-from tests.support import ROOT, run_python
+from tests.support import ROOT, needs_program, run_python
 
 
 def run(name, *arguments, cwd):
@@ -64,3 +64,11 @@ def test_the_transformer_learns_a_text(tmp_path):
     (tmp_path / "text").write_text("lava cools → basalt. " * 20, encoding="utf-8-sig")
     arguments = "text", "--epochs", 4, "--steps", 20, "--length", 70, "--temperature", 0
     assert "lava cools → basalt. lava" in run("char_transformer.py", *arguments, cwd=tmp_path)
+
+
+def test_a_quantised_network_classifies_on_an_emulated_board(tmp_path):
+    needs_program("arm-none-eabi-gcc")
+    needs_program("qemu-system-arm")
+    printed = run("microcontroller.py", "--epochs", 4, cwd=tmp_path)
+    assert figure("float32 accuracy on the board", printed) > 93
+    assert figure("int8 accuracy on the board", printed) > 93
