@@ -39,6 +39,16 @@
 #pragma GCC optimize("fp-contract=off")
 #endif
 
+/* A microcontroller has few registers, and these passes would spill them: one splits sums, and one hoists loads. */
+#if LANES + 0 == 1 && defined(__GNUC__) && !defined(__clang__) && defined(__thumb2__)
+#pragma GCC optimize("no-tree-reassoc", "no-schedule-insns")
+#endif
+
+/* Where entry `index` of a routine's `stored` is. An export works that out, and so needs no table on its stack. */
+#ifndef STORED
+#define STORED(stored, index) (stored)[index]
+#endif
+
 typedef ptrdiff_t isize;
 
 INLINE isize size_min(isize a, isize b) { return a < b ? a : b; }

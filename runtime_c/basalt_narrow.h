@@ -120,6 +120,18 @@ INLINE int32_t multiply_high(int32_t a, int32_t b, int32_t c)
 #endif
 }
 
+/* For bounds that are constants. A compiler finds Arm's instruction for this only outside loops. */
+INLINE int32_t saturate(int32_t x, int32_t low, int32_t high)
+{
+#if defined(__GNUC__) && defined(__ARM_FEATURE_SAT) && defined(__ARM_FEATURE_SIMD32) && !defined(BASALT_PLAIN_C)
+    if (low >= -128 && high <= 127) {
+        x = (int32_t)__builtin_arm_ssat(x, 8);
+        return low > -128 && x < low ? low : high < 127 && x > high ? high : x;
+    }
+#endif
+    return x < low ? low : x > high ? high : x;
+}
+
 /* The nearest integer between two that are under 2^22 in size; ties go to the even one, and NaN to `low`. */
 INLINE int32_t round_between(float x, float low, float high)
 {

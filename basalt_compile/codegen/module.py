@@ -141,8 +141,9 @@ class Module:
         if isinstance(home, Temporary):
             return f"(frame->workspace + {offsets[home]})"
         if isinstance(home, External):
-            index = self.stored.setdefault(home.key, len(self.stored)) if isinstance(home.key, Node) else home.key
-            return f"frame->{home.table}[{index}]"
+            if isinstance(home.key, Node):
+                return f"STORED(frame->stored, {self.stored.setdefault(home.key, len(self.stored))})"
+            return f"frame->{home.table}[{home.key}]"
         base, turn = self._address(home.base, offsets), f"frame->turns[{home.depth}]"
         if home == Within(home.base):
             return base

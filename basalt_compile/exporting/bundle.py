@@ -213,9 +213,9 @@ def plan(
     maxima = limits.check_maxima(validation.input_dimensions(inputs), found, max_dims)
     chosen = toolchain().native_target if target == "native" else target_named(target)
     _check_platform(name, chosen, threads, arduino)
-    kept = _kept(sources)
+    kept, planned = _kept(sources), () if chosen.threads else tuple(maxima.items())
     options = dataclasses.replace(
-        program.current_options(), target=chosen, threaded=threads > 1, volatile=frozenset(kept)
+        program.current_options(), target=chosen, threaded=threads > 1, volatile=frozenset(kept), planned=planned
     )
 
     variables = list(dict.fromkeys(node for each in computations for node in program.variables_of(each)))

@@ -97,6 +97,8 @@ multiply_high = elementwise(
     c={"i": "multiply_high({0}, {1}, {2})"},
     only=dtypes.INT32,
 )
+# An int32 between two numbers that a byte can hold.
+saturate = elementwise("saturate", np.clip, c={"i": "saturate({0}, {1}, {2})"}, only=dtypes.INT32)
 # The entry of a `table` that an integer selects, counting from `first`.
 LOOK_UP = Op(
     "look_up",

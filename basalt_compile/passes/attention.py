@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.node import Node
@@ -15,12 +16,14 @@ from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.reductions import ENOUGH_TASKS
 
 WIDEST_HEAD = 512  # a panel of queries lies on the stack
+WIDEST_ON_A_MICROCONTROLLER = 48  # and there the backward kernel's panels would not fit at all
 HIDDEN = -1e30  # a bias below this; see `survey` in runtime_c/basalt_attention.h
 QUERIES_IN_A_PART = 256  # fewer do not pay for clearing and adding up another gradient of the keys and values
 
 
-def _streams(q: Node, k: Node, v: Node) -> bool:
-    narrow = all(isinstance(x.shape[-1], int) and x.shape[-1] <= WIDEST_HEAD for x in (q, v))
+def _streams(operands: Sequence[Node], widest: int) -> bool:
+    q, k, v = operands
+    narrow = all(isinstance(x.shape[-1], int) and x.shape[-1] <= widest for x in (q, v))
     return narrow and q.dtype == dtypes.FLOAT32 and 0 not in (q.count, k.count, v.count)
 
 
@@ -55,12 +58,13 @@ def _shown(node: Node) -> list[Node]:
 def stream_attention(computation: Computation, options: Options) -> Computation:
     """The gradients of q, k and v come from one kernel, which reads the results of the forward one."""
     differentiated = any(node.op is ATTENTION_GRADIENT for node in walk.ordered(computation.roots))
+    widest = WIDEST_HEAD if options.target.threads else 0 if differentiated else WIDEST_ON_A_MICROCONTROLLER
 
     def rule(node: Node) -> Node:
-        if node.op is ATTENTION and _streams(*node.inputs[:3]):
+        if node.op is ATTENTION and _streams(node.inputs[:3], widest):
             shown = [] if differentiated else _shown(node)
             return views.swapaxes(results_of(ATTEND.make(*node.inputs, *shown, **node.attrs))[0], -2, -3)
-        if node.op is not ATTENTION_GRADIENT or not _streams(*node.inputs[1:4]):
+        if node.op is not ATTENTION_GRADIENT or not _streams(node.inputs[1:4], widest):
             return node
         (g, *operands), attrs = node.inputs, dict(node.attrs)
         if _is_zero(g):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from basalt_compile.graph import walk
+from basalt_compile.graph import sizes, walk
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Requirement
 from basalt_compile.graph.sizes import Size
@@ -72,3 +72,8 @@ class Options:
     volatile: frozenset[Node] = frozenset()  # variables not to freeze, though this computation does not write them
     threaded: bool = True  # whether the program may be given a pool
     verify: bool = False  # check the graph after each pass
+    planned: tuple[tuple[str, int], ...] = ()  # sizes of named dimensions, to plan memory for in place of typical ones
+
+    def estimate(self, size: Size) -> int:
+        """The value of a size that memory is planned for."""
+        return sizes.estimate(sizes.substitute(size, dict(self.planned)) if self.planned else size)

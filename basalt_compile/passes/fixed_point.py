@@ -16,7 +16,7 @@ from basalt_compile.graph.dtypes import INT32
 from basalt_compile.graph.node import Family, Node
 from basalt_compile.ops import arithmetic, leaves, reference, views
 from basalt_compile.ops.elementwise import cast
-from basalt_compile.ops.lowered import LOOK_UP, NARROW, multiply_high, round_between
+from basalt_compile.ops.lowered import LOOK_UP, NARROW, multiply_high, round_between, saturate
 from basalt_compile.passes import linear
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
@@ -84,7 +84,7 @@ def _in_fixed_point(x: Linear, numbers: Sequence[int], frozen: Callable[[Node], 
     if exact:
         total += (arithmetic.right_shift(total, shift) & 1) + ((zero << shift) + (1 << shift - 1) - 1)
     least, most = (int(np.clip(np.rint(limit), low, high)) + zero for limit in (x.low, x.high))
-    return arithmetic.minimum(arithmetic.maximum(arithmetic.right_shift(total, shift), least), most)
+    return saturate(arithmetic.right_shift(total, shift), least, most)
 
 
 def use_fixed_point(computation: Computation, options: Options) -> Computation:

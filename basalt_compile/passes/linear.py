@@ -17,7 +17,7 @@ from basalt_compile.ops.activations import SOFTMAX, relu
 from basalt_compile.ops.elementwise import CAST, cast
 from basalt_compile.ops.lowered import LOOK_UP, WIDENING, multiply_add, multiply_high, widening_multiply
 from basalt_compile.ops.pooling import FIRST_MAX
-from basalt_compile.ops.reductions import MAX, SUM
+from basalt_compile.ops.reductions import MAX, MIN, SUM
 from basalt_compile.passes.codes import following
 
 DEEPEST = 16  # operations between codes and the next rounding
@@ -155,7 +155,7 @@ def _reduced(x: Linear, node: Node) -> Linear | None:
         term = _softmax(whole, x.step, axes) if known(x.offset) is not None else None
         return term and _alone(term)
     if node.op is not SUM:
-        return replace(x, terms=(Term(MAX.make(whole, axes=axes), bound, factor),))
+        return replace(x, terms=(Term((MIN if node.op is MIN else MAX).make(whole, axes=axes), bound, factor),))
     count = _terms_of(node)
     return Linear((Term(SUM.make(cast(whole, INT32), axes=axes), bound * count, factor),), x.offset * count)
 
@@ -183,7 +183,7 @@ def _combined(node: Node, a: Linear, *others: Linear) -> Linear | None:
     op, b = node.op, others[0] if others else Linear((), _filled(0, node.rank))
     if op.family is Family.VIEW:
         return _moved(a, node)
-    if op in (SUM, MAX, FIRST_MAX, SOFTMAX):
+    if op in (SUM, MAX, MIN, FIRST_MAX, SOFTMAX):
         return _reduced(a, node)
     if op in (arithmetic.maximum, arithmetic.minimum, relu):
         return _held(arithmetic.maximum if op is relu else op, *((a, b) if a.terms else (b, a)))
@@ -207,7 +207,7 @@ def _as_extreme(x: Node) -> Node:
 
 _OPS = (
     *(arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.divide, multiply_add),
-    *(arithmetic.maximum, arithmetic.minimum, relu, SUM, MAX, FIRST_MAX, SOFTMAX),
+    *(arithmetic.maximum, arithmetic.minimum, relu, SUM, MAX, MIN, FIRST_MAX, SOFTMAX),
 )
 
 

@@ -73,14 +73,14 @@ def choose_microkernel(target: Target, formats: Formats, columns: Size) -> Micro
 
 
 def _microkernel(target: Target, node: Node, steps: Layout | None = None) -> Microkernel:
-    """Where one widens a copy of its rows, another reads a single row in place, if that is a run of whole steps."""
+    """Where one widens a copy of its rows, another reads a single row in place, if that is one run."""
     formats = {EXPANDING: FLOAT32, GROUPED: SCALED}.get(node.op) or Formats(
         *(x.dtype.name for x in (*node.inputs, node))
     )
-    (_, rows, depth, columns), usable = map(sizes.product, axes_of(node)), microkernels_for(target, formats)
+    (_, rows, _, columns), usable = map(sizes.product, axes_of(node)), microkernels_for(target, formats)
     if any(row.widens for row in usable):
         single = rows == 1 and steps is not None and steps.is_contiguous
-        return min((row for row in usable if row.widens or (single and depth % row.depth == 0)), key=lambda x: x.rows)
+        return min((row for row in usable if row.widens or single), key=lambda row: row.rows)
     return choose_microkernel(target, formats, columns)
 
 
@@ -183,7 +183,7 @@ def _method(target: Target, node: Node, left: Layout, right: Layout, frozen: boo
     if microkernel.depth > 1:
         # A shallow product of integers takes as long over its epilogue, which is quicker along whole rows.
         panels, transposed = "packed", len(steps.shape) == 1 and sizes.estimate(depth) <= SHALLOW_INTEGERS
-    elif loadable and (small or sizes.estimate(columns) <= microkernel.columns):
+    elif loadable and (small or not target.threads or sizes.estimate(columns) <= microkernel.columns):
         panels = "in place"
     elif frozen or not loadable:
         panels = "packed"
@@ -219,7 +219,8 @@ def choose_methods(computation: Computation, options: Options) -> Computation:
         if method.microkernel.fixed:  # each run is padded to whole steps, so the runs should be few
             runs = _steps(accesses[a].layout, len(depth)).shape or (1,)
             a, flat = views.reshape(a, batch + rows + runs), views.reshape(flat, (*batch, *runs, flat.shape[-1]))
-            parts["depth"] = len(runs)
+            parts["depth"], more = len(runs), 0 if method.microkernel.widens else -runs[-1] % method.microkernel.depth
+            a = assembly.pad_axis(a, a.rank - 1, 0, more)
         elif method.microkernel.depth > 1 and accesses[a].layout.strides[-1] != 1:
             a = assembly.copy(a)
         if node.op is GROUPED:

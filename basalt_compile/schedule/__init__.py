@@ -106,7 +106,7 @@ def _phases(
     """The kernels in their order, and the chains among them. `state` has the variable that some results go into."""
     prepares = any(node.op is PREPARED for node in state.values())  # then every weight is ready to start at once
     if "chain" not in options.skipped and not options.target.threads and not prepares:
-        return in_least_memory(graph, kept, state)
+        return in_least_memory(graph, kept, state, options)
     found = [] if "chain" in options.skipped else find_chains(graph, kept, state, options.target)
     graph, stand_ins = contract(graph, found)
     return list(_set_apart((order.in_turn if prepares else order.into_phases)(graph), stand_ins)), found
@@ -166,4 +166,5 @@ def schedule(computation: Computation, options: Options) -> Schedule:
     """Fuse, order and place a lowered computation."""
     arrays = [External("arrays", index) for index in range(len(computation.inputs) + len(computation.outputs))]
     arranged, temporaries, _ = _arrange(computation, options, arrays, 0, 0)
-    return replace(arranged, memory=plan_stages(temporaries, [finding.name for finding in computation.found]))
+    found = [finding.name for finding in computation.found]
+    return replace(arranged, memory=plan_stages(temporaries, found, options.estimate))

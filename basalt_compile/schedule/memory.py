@@ -71,9 +71,9 @@ def _lowest_placement(
     return min(tried, key=lambda attempt: attempt[0])[1]
 
 
-def plan_memory(temporaries: Iterable[Temporary]) -> MemoryPlan:
+def plan_memory(temporaries: Iterable[Temporary], estimate: Callable[[Size], int] = sizes.estimate) -> MemoryPlan:
     """Place each temporary in the lowest gap that is free for all of its life."""
-    size = {temporary: aligned(sizes.estimate(temporary.bytes)) for temporary in temporaries}
+    size = {temporary: aligned(estimate(temporary.bytes)) for temporary in temporaries}
     rivals: dict[Temporary, list[Temporary]] = {temporary: [] for temporary in size}
     alive: list[Temporary] = []
     least = 0

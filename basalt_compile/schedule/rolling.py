@@ -13,10 +13,11 @@ import networkx as nx
 
 from basalt_compile.graph import sizes
 from basalt_compile.graph.node import Node
+from basalt_compile.passes.computation import Options
 from basalt_compile.schedule import lines, order
 from basalt_compile.schedule.chains import Chain, Link, Span
 from basalt_compile.schedule.groups import Group
-from basalt_compile.schedule.growth import LONGEST, Growth, Joiner, bytes_of
+from basalt_compile.schedule.growth import LONGEST, Growth, Joiner
 from basalt_compile.schedule.lines import Cut
 from basalt_compile.schedule.windows import place_windows
 
@@ -43,15 +44,19 @@ def _extra_effort(link: Link) -> int:
 class _Row(Joiner):
     """The kernels in order, but for those that fill in around another's result: they go wherever that one goes."""
 
-    def __init__(self, graph: nx.DiGraph[Group], kept: Collection[Node], state: Collection[Node]) -> None:
+    def __init__(
+        self, graph: nx.DiGraph[Group], kept: Collection[Node], state: Collection[Node], options: Options
+    ) -> None:
         super().__init__(graph, kept, state)
+        self.estimate = options.estimate
         ordered = [group for phase in order.into_phases(graph) for group in phase]
         self.borders = {
             node: group
             for group in ordered
             if group.closed and not graph.pred[group] and len(self.writers[node := group.members[0].node]) > 1
         }
-        self.groups = [group for group in ordered if self.borders.get(group.members[0].node) is not group]
+        self.movable = set(self.borders.values())
+        self.groups = [group for group in ordered if group not in self.movable]
         self.first: dict[Node, int] = {}
         self.last: dict[Node, int] = {}
         for index, group in enumerate(self.groups):
@@ -60,15 +65,18 @@ class _Row(Joiner):
                 self.last[node] = index
         self.born, self.dying = [0] * len(self.groups), [0] * len(self.groups)
         for node, index in self.first.items():
-            self.born[index] += bytes_of(node)
-            self.dying[self.last[node]] += bytes_of(node)
+            self.born[index] += self.bytes_of(node)
+            self.dying[self.last[node]] += self.bytes_of(node)
+
+    def bytes_of(self, node: Node) -> int:
+        return self.estimate(node.count) * node.dtype.itemsize
 
     def overwritten(self, start: int, end: int, windows: Collection[Node] = ()) -> int:
         """The bytes that the last kernel of a stretch saves, if its result can take an operand's place."""
         group, others = self.groups[end], set(self.groups[start:end])
         dying = {x.source for x in group.loads() if self.last.get(x.source) == end and x.source not in windows}
         saved = (
-            bytes_of(old)
+            self.bytes_of(old)
             for old in dying
             for new in (member.node for member in group.stored if member.region is None and member.node in self.first)
             if (old.count, old.dtype) == (new.count, new.dtype)
@@ -90,10 +98,12 @@ class _Row(Joiner):
                 attempts = (self.joined(growth, group, each) for each in self.cuts(group) if each.items == cut.items)
                 if len(growth.links) >= LONGEST or (grown := next(filter(None, attempts), None)) is None:
                     break
+                if not all(link.group in self.movable for link in grown.links[len(growth.links) + 1 :]):
+                    break
                 growth, chain = grown, Chain(grown.links[::-1], grown.windows, 1, rolls=True)
                 buffers = {home.base for home in place_windows(chain, 0, 1).values()}
-                saved = sum(map(bytes_of, chain.windows)) + self.overwritten(start, end, chain.windows)
-                held = whole - saved + sum(sizes.estimate(buffer.bytes) for buffer in buffers)
+                saved = sum(map(self.bytes_of, chain.windows)) + self.overwritten(start, end, chain.windows)
+                held = whole - saved + sum(self.estimate(buffer.bytes) for buffer in buffers)
                 yield _Stretch(start, held, sum(map(_extra_effort, chain.links)), chain)
 
     def phases(self, stretch: _Stretch) -> Iterator[list[Group]]:
@@ -119,10 +129,10 @@ def _cheapest(choices: Sequence[Sequence[_Stretch]], cost: Callable[[int, _Stret
 
 
 def in_least_memory(
-    graph: nx.DiGraph[Group], kept: Collection[Node], state: Collection[Node]
+    graph: nx.DiGraph[Group], kept: Collection[Node], state: Collection[Node], options: Options
 ) -> tuple[list[list[Group]], list[Chain]]:
     """The phases, and the chains among them. `kept` and `state` are whole, and are not in the workspace."""
-    row, alive, choices = _Row(graph, kept, state), 0, []
+    row, alive, choices = _Row(graph, kept, state, options), 0, []
     for end, (born, dying) in enumerate(zip(row.born, row.dying, strict=True)):
         choices.append(list(row.stretches(end, alive + born)))
         alive += born - dying

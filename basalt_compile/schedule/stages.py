@@ -6,7 +6,7 @@ and a call that must start again with more memory has lost as little as it can.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from basalt_compile.graph import sizes, walk
 from basalt_compile.graph.node import Node
@@ -28,7 +28,7 @@ def awaited(roots: Sequence[Node], counts: Sequence[Node]) -> dict[Node, Node | 
     return waits
 
 
-def plan_stages(temporaries: Sequence[Temporary], found: Sequence[str]) -> MemoryPlan:
+def plan_stages(temporaries: Sequence[Temporary], found: Sequence[str], estimate: Callable[[Size], int]) -> MemoryPlan:
     """A plan in which no temporary lies above one whose size is found later than its own."""
     stages: list[list[Temporary]] = [[] for _ in range(len(found) + 1)]
     for temporary in temporaries:
@@ -40,7 +40,7 @@ def plan_stages(temporaries: Sequence[Temporary], found: Sequence[str]) -> Memor
     below: dict[Temporary, tuple[Temporary, ...]] = {}
     for stage in stages:
         earlier = list(below)
-        for temporary, lower in plan_memory(stage).below.items():
+        for temporary, lower in plan_memory(stage, estimate).below.items():
             rivals = (other for other in earlier if meet(other, temporary))
             below[temporary] = (*lower, *(other for other in rivals if not any(meet(other, each) for each in lower)))
     return MemoryPlan(below)

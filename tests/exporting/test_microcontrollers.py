@@ -7,12 +7,14 @@ import pytest
 
 import basalt_compile as bc
 from basalt_compile import program
+from basalt_compile.exporting import bundle
+from basalt_compile.frontend.exporting import sources
 from basalt_compile.ops import reference
 from basalt_compile.targets import TARGETS
 from benchmarks.microcontroller import on_board
 from tests.exporting import models
 from tests.exporting.building import succeed
-from tests.exporting.test_toolchains import narrow_and_attending, on_cortex_m4
+from tests.exporting.test_toolchains import on_cortex_m4
 from tests.kernels.test_integers import centred, codes, dequantize, quantize
 from tests.support import needs_program
 
@@ -73,9 +75,10 @@ def test_a_quantised_network_needs_no_floats(target, core, tmp_path, rng):
         assert cost.ram < 16 * 40 * 24, "that is one of its layers"
 
 
-@pytest.mark.parametrize("functions", [lambda: {"train": models.every_kernel()["train"]}, narrow_and_attending])
-def test_floats_and_training_need_no_doubles_and_little_stack(functions, tmp_path):
-    bc.export(functions(), tmp_path, name="model", target="cortex-m4", max_dims={"batch": 2})
+def test_floats_and_training_need_no_doubles_and_little_stack(tmp_path):
+    q = bc.input("q", (1, 2, 9, 48))
+    functions = {"train": models.every_kernel()["train"], "attend": bc.compile([q], bc.attention(q, q, q))}
+    bc.export(functions, tmp_path, name="model", target="cortex-m4", max_dims={"batch": 2})
     done = on_cortex_m4(tmp_path)
     assert "model: passed" in done.stdout + done.stderr
     assert emulated(tmp_path, "-mcpu=cortex-m4 -mfloat-abi=hard -fstack-usage") <= {"l2f"}, "that is from an int64"
@@ -86,3 +89,13 @@ def test_floats_and_training_need_no_doubles_and_little_stack(functions, tmp_pat
 def test_it_has_one_thread(tmp_path):
     with pytest.raises(bc.ParameterError, match="one thread"):
         bc.compile([x := bc.input("x", (2,))], -x).export(tmp_path, name="model", target="cortex-m4", threads=2)
+
+
+def test_memory_is_planned_for_the_largest_batch(rng):
+    def workspace(batch, **maxima):
+        x = y = bc.input("x", (batch, 4, 24, 24))
+        for stride in (1, 1, 2, 2):
+            y = bc.conv2d(y, bc.constant(rng.normal(size=(16, y.shape[1], 3, 3)), "f"), padding=1, stride=stride)
+        return bundle.plan(sources({"run": bc.compile([x], y)}), "model", "cortex-m4", 1, maxima).workspace_bytes
+
+    assert workspace("n", n=1) == workspace(1) < 16 * 24 * 24 * 4

@@ -42,7 +42,7 @@ def test_any_lengths_with_grouped_heads(target, causal, rng):
     y = bc.attention(q, k, v, causal=causal, offset=k.shape[2] - q.shape[2] if causal else 0)
     with program.using(target=target):
         function = bc.compile(inputs, with_gradients(y, g, [q, k, v]))
-    assert (len(plans_of(function, Forward)), len(plans_of(function, Backward))) == (1, 1)
+    assert (len(plans_of(function, Forward)), len(plans_of(function, Backward))) == (target.threads,) * 2
     for queries, keys in [
         (0, 5),
         (3, 0),
