@@ -26,9 +26,9 @@ def static_cache(owner: torch.nn.Module, config: transformers.PreTrainedConfig, 
 def token_bytes(tokenizer: transformers.PreTrainedTokenizerBase, count: int) -> list[bytes]:
     """The UTF-8 of each token, which may be part of a character. Special tokens have none."""
     byte = {letter: number for number, letter in bytes_to_unicode().items()}
-    pieces = [b""] * count
+    pieces, special = [b""] * count, tokenizer.added_tokens_decoder
     for text, token in tokenizer.get_vocab().items():
-        if token not in tokenizer.added_tokens_decoder and token < count:
+        if token not in special and token < count:
             if not byte.keys() >= set(text):
                 sys.exit(f"this example needs a byte-level tokenizer, which has no token such as {text!r}")
             pieces[token] = bytes(byte[letter] for letter in text)
