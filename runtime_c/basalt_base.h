@@ -58,6 +58,21 @@ INLINE isize size_align(isize bytes) { return (bytes + 63) / 64 * 64; }
 /* Rounds down, and gives 0 for a divisor of 0. */
 INLINE isize size_divide(isize a, isize b) { return b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0; }
 
+/* Lays out temporaries in a workspace, and returns the highest end. For each, `places` has its number, the position of
+ * its size in `bytes`, the numbers of those just below it, and -1. */
+HELPER NOINLINE isize place_temporaries(isize *starts, isize *ends, const int *places, int count, const isize *bytes)
+{
+    isize highest = 0;
+    for (; count > 0; count--, places++) {
+        const int number = *places++, kind = *places++;
+        isize start = 0;
+        while (*places >= 0) start = size_max(start, ends[*places++]);
+        starts[number] = start, ends[number] = start + size_align(bytes[kind]);
+        highest = size_max(highest, ends[number]);
+    }
+    return highest;
+}
+
 /* Both modes round to nearest and raise no traps. FLOAT_MODE_FLUSH also takes subnormals as zero. */
 #if defined(__GNUC__) && defined(__x86_64__)
 enum { FLOAT_MODE_EXACT = 0x1F80, FLOAT_MODE_FLUSH = 0x9FC0 };

@@ -17,7 +17,8 @@ class Stage:
 
     derived: list[tuple[str, str]] = field(default_factory=list)  # a field of the frame, and its value
     requirements: list[tuple[str, str]] = field(default_factory=list)  # what must hold, and why
-    places: list[tuple[int, str, list[int]]] = field(default_factory=list)  # a temporary, its bytes, those just below
+    bytes: dict[str, int] = field(default_factory=dict)  # the different sizes of its temporaries, numbered
+    places: list[tuple[int, ...]] = field(default_factory=list)  # for `place_temporaries`
     outputs: list[tuple[int, str]] = field(default_factory=list)  # those whose sizes are now known, and their bytes
 
 
@@ -31,8 +32,9 @@ def stages(schedule: Schedule, size: Sizes, *, placed: bool) -> list[Stage]:
         result[stage].requirements.append((f"{size(each.left)} {each.relation} {size(each.right)}", each.reason))
     numbers = {temporary: index for index, temporary in enumerate(below)}
     for temporary, lower in () if placed else below.items():
-        place = numbers[temporary], size(temporary.bytes), [numbers[other] for other in lower]
-        result[stage_of(temporary.bytes, found)].places.append(place)
+        own = result[stage_of(temporary.bytes, found)]
+        kind = own.bytes.setdefault(size(temporary.bytes), len(own.bytes))
+        own.places.append((numbers[temporary], kind, *(numbers[other] for other in lower), -1))
     for index, node in enumerate(computation.outputs):
         if stage := stage_of(node.count, found):
             result[stage].outputs.append((index, size(node.count * node.dtype.itemsize)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import string
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -92,6 +92,7 @@ class _Draft:
 
     offsets: Mapping[Temporary, str]
     steps: list[Step] = field(default_factory=list)
+    phases: dict[_Phase, list[int]] = field(default_factory=dict)  # with the first step of each use
     widest: int = 1  # the most steps in a phase
     deepest: int = 0  # the most loops around a step
 
@@ -99,23 +100,39 @@ class _Draft:
 class _Phase(NamedTuple):
     """The arguments of `next_phase`; see runtime_c/basalt_base.h."""
 
-    tasks: Sequence[str]
+    tasks: tuple[str, ...]
     links: int
     slices: str
     borders: int
     shared: str
 
 
-class _Repeat(NamedTuple):
-    """A loop over the steps from `first` up to `end`, and the copies around it."""
+class _Span(NamedTuple):
+    """The phases of the steps from `first` up to `end`. They run in a loop, as a long list of calls compiles slowly."""
 
-    body: Sequence[_Phase | _Repeat]
-    depth: int
-    length: str
     first: int
     end: int
+
+
+class _Repeat(NamedTuple):
+    """A loop, and the copies around it."""
+
+    body: Sequence[_Span | _Repeat]
+    depth: int
+    length: str
     before: Sequence[tuple[str, str, str]]
     after: Sequence[tuple[str, str, str]]
+
+
+def _joined(parts: Iterable[_Span | _Repeat], stops: Container[int] = ()) -> dict[int, _Span | _Repeat]:
+    """Neighbouring spans as one, by how many of the parts are done after each. None runs past a number in `stops`."""
+    joined: dict[int, _Span | _Repeat] = {}
+    for done, part in enumerate(parts):
+        if isinstance(part, _Span) and isinstance(last := joined.get(done), _Span) and done not in stops:
+            part = _Span(last.first, part.end)
+            del joined[done]
+        joined[done + 1] = part
+    return joined
 
 
 def _worth_sharing(work: Size, least: int, size: spelling.Sizes) -> str:
@@ -200,17 +217,17 @@ class Module:
             if each.bytes != 0
         ]
 
-    def _phases(self, schedule: Schedule, draft: _Draft, depth: int = 0, runs: Size = 1) -> Iterator[_Phase | _Repeat]:
+    def _phases(self, schedule: Schedule, draft: _Draft, depth: int = 0, runs: Size = 1) -> Iterator[_Span | _Repeat]:
         """What the routine's template needs for each phase, or for the loop in its place."""
         for groups in schedule.phases:
             first = len(draft.steps)
             if repeated := schedule.loops.get(groups[0]):
                 draft.deepest = max(draft.deepest, depth + 1)
-                body = list(self._phases(repeated.step, draft, depth + 1, runs * repeated.length))
+                body = list(_joined(self._phases(repeated.step, draft, depth + 1, runs * repeated.length)).values())
                 before, after = (
                     self._transfers(each, draft) for each in (repeated.wiring.before, repeated.wiring.after)
                 )
-                yield _Repeat(body, depth, self._framed(repeated.length), first, len(draft.steps), before, after)
+                yield _Repeat(body, depth, self._framed(repeated.length), before, after)
                 continue
             phase = draft.steps[-1].phase + 1 if draft.steps else 0
             chain, effort = schedule.chains.get(groups[0]), sum(group.effort for group in groups) or 1
@@ -220,13 +237,15 @@ class Module:
             steps = [self._step(site, phase, runs, draft.offsets) for site in sites]
             draft.steps += steps
             draft.widest = max(draft.widest, len(groups))
-            yield _Phase(
-                tasks=[self._framed((step.sliced or step.kernel.plan).tasks) for step in steps],
+            arguments = _Phase(
+                tasks=tuple(self._framed((step.sliced or step.kernel.plan).tasks) for step in steps),
                 links=len(chain.links) if chain else 0,
                 slices=self._framed(chain.slices if chain else 0),
                 borders=sum(1 << index for index in chain.borders() if index < 32) if chain else 0,
                 shared=_worth_sharing(sum(step.kernel.plan.work for step in steps), SHARED_PHASE_WORK, self._framed),
             )
+            draft.phases.setdefault(arguments, []).append(first)
+            yield _Span(first, len(draft.steps))
 
     def add(self, name: str, schedule: Schedule, *, flush: bool = False) -> Routine:
         """Add the routine that runs a schedule. With `flush`, it takes subnormals as zero."""
@@ -266,7 +285,8 @@ class Module:
             temporaries=0 if fixed else len(below),
             arrays=len(computation.inputs) + len(computation.outputs),
             steps=steps,
-            phases=phases,
+            phases=draft.phases,
+            parts=_joined(phases, {*counts, *(after for after, _ in schedule.checks)}),
             widest=draft.widest,
             deepest=draft.deepest,
             checks=checks,
