@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import dataclasses
 import functools
 import inspect
@@ -22,6 +23,9 @@ class Reading:
     run_pickled_code: Annotated[
         bool, typer.Option("--run-pickled-code", help="Load a pickled model, which runs whatever code is in the file.")
     ] = False
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="A table's columns, for a model with no names; * is all.")
+    ] = None
     separator: Annotated[str | None, typer.Option(help=r"CSV: what parts the fields; \t is a tab.")] = None
     decimal: Annotated[str | None, typer.Option(help="CSV: the decimal mark, a point or a comma.")] = None
     header: Annotated[bool | None, typer.Option(help="CSV: whether the first line names the columns.")] = None
@@ -31,9 +35,10 @@ class Reading:
 
     @property
     def dialect(self) -> Dialect:
-        """Those that are about CSV files."""
+        """Those that are about tables."""
         separator = "\t" if self.separator == r"\t" else self.separator
-        return Dialect(separator, self.decimal, self.header, self.encoding, self.empty_rows, self.exact)
+        columns = None if self.columns is None else next(csv.reader([self.columns], skipinitialspace=True))
+        return Dialect(separator, self.decimal, self.header, self.encoding, self.empty_rows, self.exact, columns)
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
@@ -19,6 +20,9 @@ from basalt_compile.ml import conventions, predictions, validation
 from basalt_compile.ml.predictions import Methods
 from basalt_compile.ops import schemas
 
+# Compiled functions stay out of an estimator's attributes, which are what is pickled, copied and saved.
+_FUNCTIONS = weakref.WeakKeyDictionary["Estimator", dict[str, Function]]()
+
 
 def is_fitted_name(name: str) -> bool:
     """Whether an attribute is one that `fit` sets. They all end in an underscore, and hold only plain data."""
@@ -28,22 +32,13 @@ def is_fitted_name(name: str) -> bool:
 class Estimator(conventions.BaseEstimator):
     """A model with options, which `fit` gives attributes and `_methods` turns into graphs."""
 
-    # Compiled functions stay out of `__dict__`, which is what is pickled, copied and saved.
-    __slots__ = ("_functions",)
-    _functions: dict[str, Function]
     _takes_nan: ClassVar[bool] = False
     _several_targets: ClassVar[bool] = False
     n_features_in_: int
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """An estimator that has compiled nothing, whether it is made by a call, a copy or unpickling."""
-        estimator = super().__new__(cls)
-        estimator._functions = {}
-        return estimator
-
     def set_params(self, **params: Any) -> Self:
         """Change options for the next `fit`."""
-        self._functions.clear()
+        _FUNCTIONS.pop(self, None)
         with validation.as_parameter_errors():
             return super().set_params(**params)
 
@@ -67,7 +62,7 @@ class Estimator(conventions.BaseEstimator):
         """Give the checked features to a block that fits. If it fails, the estimator stays as it was."""
         conventions.require()
         x = validation.as_features(table, type(self).__name__, allow_nan=self._takes_nan, fitting=True)
-        before = vars(self)
+        before = self.__dict__
         self.__dict__ = {name: value for name, value in before.items() if not is_fitted_name(name)}
         try:
             with validation.as_parameter_errors():
@@ -75,7 +70,7 @@ class Estimator(conventions.BaseEstimator):
         except BaseException:
             self.__dict__ = before
             raise
-        self._functions = {}
+        _FUNCTIONS.pop(self, None)
         self.n_features_in_ = x.shape[1]
         if (names := columns.labels_of(table)) and all(isinstance(name, str) for name in names):
             self.feature_names_in_ = np.array(names, object)
@@ -100,7 +95,7 @@ class Estimator(conventions.BaseEstimator):
         return x
 
     def _function(self, method: str) -> Function:
-        functions = self._functions
+        functions = _FUNCTIONS.setdefault(self, {})
         if method not in functions or functions[method]._executable.context.closed:
             functions[method] = Function(self.to_graph(method))
         return functions[method]
@@ -108,9 +103,6 @@ class Estimator(conventions.BaseEstimator):
     def _run(self, method: str, table: Any) -> Array:
         x = self._features(table)
         return self._function(method)(x)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "n_features_in_" in vars(self)

@@ -81,7 +81,7 @@ def restore(description: Mapping[str, Any], arrays: Mapping[str, Array], graphs:
         for name, value in description["fitted"].items():
             if not is_fitted_name(name):
                 raise ValueError(f"{name!r} is not a fitted attribute")
-            vars(estimator)[name] = _decode(value, arrays)
+            setattr(estimator, name, _decode(value, arrays))
         estimator.to_graph("predict" if hasattr(estimator, "predict") else "transform")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = error if isinstance(error, BasaltError) else repr(error)

@@ -52,7 +52,7 @@ def has_numeric_labels(model: Any) -> bool:
 
 def _classes(model: Any, method: str) -> tuple[schemas.Label, ...]:
     """The classes that a method's result is about. One that has a score for each pair of them has none."""
-    labels = getattr(model, "classes_", ())
+    labels: Any = getattr(model, "classes_", ())
     by_pairs = method == "decision_function" and getattr(model, "decision_function_shape", "") == "ovo"
     if not len(labels) or method == "transform" or (by_pairs and len(labels) > 2):
         return ()

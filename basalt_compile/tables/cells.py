@@ -21,6 +21,7 @@ GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "
 _WORDS = {"true": 1, "false": 0, "inf": math.inf, "+inf": math.inf, "-inf": -math.inf}
 _WORDS |= {"infinity": math.inf, "-infinity": -math.inf, **dict.fromkeys(map(str.lower, GAPS), math.nan)}
 MARKS = ".,"
+LONGEST_INTEGER = 20  # characters, in 64 bits
 _NUMBERS = {
     mark: re.compile(rf"[-+]?(\d*|[1-9]\d?\d?([{other} '’])\d{{3}}(\2\d{{3}})*)([{mark}]\d*)?(e[-+]?\d+)?")
     for mark, other in (MARKS, MARKS[::-1])
@@ -48,14 +49,17 @@ class Cells:
 
 def number(text: str, mark: str) -> int | float | None:
     """A cell's value with this decimal mark, the other being for thousands. A gap is NaN, and anything else None."""
-    text = unicodedata.normalize("NFKC", text) if text.isascii() or not re.search("[²³¹⁰-₉]", text) else text
+    if text.isdecimal() and len(text) <= LONGEST_INTEGER:
+        return int(text)
+    if not re.search("[²³¹⁰-₉]", text):  # which would become digits
+        text = unicodedata.normalize("NFKC", text)
     if (text := text.strip().lower().replace("−", "-")) in _WORDS:
         return _WORDS[text]
     if not (parts := _NUMBERS[mark].fullmatch(text)):
         return None
     text = text.replace(parts[2] or " ", "").replace(mark, ".")
     try:
-        return float(text) if parts[4] or parts[5] or len(text) > 20 else int(text)
+        return float(text) if parts[4] or parts[5] or len(text) > LONGEST_INTEGER else int(text)
     except ValueError:  # it has no digits
         return None
 
@@ -67,9 +71,12 @@ def _numbers(column: Cells, mark: str) -> Array | str:
             return np.array([float(text.replace(mark, ".") or "nan") for text in column.texts])
         except ValueError:
             pass
-    values = column.mapped(lambda text: number(text, mark))
-    if None in values:
-        return column.texts[values.index(None)]
+    known = {}
+    for text in dict.fromkeys(column.texts):
+        if (value := number(text, mark)) is None:
+            return text
+        known[text] = value
+    values = [known[text] for text in column.texts]
     for dtype in (np.int64, np.uint64) if all(isinstance(value, int) for value in values) else ():
         if np.iinfo(dtype).min <= min(values, default=0) and max(values, default=0) <= np.iinfo(dtype).max:
             return np.array(values, dtype)

@@ -104,6 +104,16 @@ def is_header(row: Row, categories: Collection[object]) -> bool:
     return False
 
 
+def below_header(rows: list[Row]) -> list[Row]:
+    """The rows after the first, which must not be a title that a spreadsheet has filled up with separators."""
+    header, *others = rows
+    named = sum(bool(text.strip()) for text in header.fields)
+    filled = max((sum(bool(text.strip()) for text in row.fields) for row in others[:SAMPLED_ROWS]), default=0)
+    if filled > 2 * named:
+        raise ParameterError(f"line {header.line} names only {named} of {filled} columns: remove any title above them")
+    return others
+
+
 def without_empty(rows: list[Row]) -> list[Row]:
     """Rows less the empty ones that a spreadsheet leaves below them. Any other may be a row of missing values."""
     count = len(rows)

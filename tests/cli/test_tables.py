@@ -96,6 +96,11 @@ def test_a_table_feeds_any_graph_of_columns(basalt):
     bc.save("two.basalt", bc.Graph([vib, rpm], {"double": vib * 2, "next": rpm + 1}))
     results = pd.read_csv(io.StringIO(basalt("run two.basalt rows.csv")))
     pd.testing.assert_frame_equal(results, pd.DataFrame({"double": TABLE.vib * 2, "next": TABLE.rpm.astype(int) + 1}))
+    pair = bc.input("pair", ("batch", 2), "float64")
+    bc.save("pair.basalt", bc.Graph([pair], pair[:, 0] / pair[:, 1]))
+    np.testing.assert_allclose(
+        np.loadtxt(basalt("run pair.basalt rows.csv --columns vib,rpm").split()[1:]), TABLE.vib / TABLE.rpm
+    )
     image = bc.input("image", ("batch", 2, 3))
     bc.save("image.basalt", bc.Graph([image], image))
     assert "a table suits" in basalt("run image.basalt rows.csv", 1)

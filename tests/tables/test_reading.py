@@ -72,7 +72,7 @@ def test_the_same_table(read, content):
         (CLEAN + "7,8", "line 5 has 2 fields"),
         (CLEAN[:-3], "quote"),
         ("Pumps in May\n\n" + CLEAN, "title"),
-        ("Pumps in May,,\n" + CLEAN, "are missing"),
+        ("Pumps in May,,\n" + CLEAN, "title"),
         (CLEAN.replace("Zürich", "ZÜRICH."), "line 2 .* does not know, though it knows 'Zürich'"),
         (CLEAN.replace("\n,", "\n,,\n,"), "line 3 is empty"),
         (CLEAN + ",,\n", "line 5 is empty"),
@@ -100,8 +100,8 @@ def test_options_settle_it(read):
 
 def test_numbers_keep_every_digit(read):
     values = np.random.default_rng(0).normal(size=(50, 2)) * [1e-9, 1e9]
-    np.testing.assert_array_equal(read(pd.DataFrame(values).to_csv(header=["a", "b"]), unnamed(2)), values)
-    assert read(f"id,on,x\n{2**53 + 1},TRUE,1.125\n,,\n", unnamed(3)).astype(object).to_numpy().tolist() == [
+    np.testing.assert_array_equal(read(pd.DataFrame(values).to_csv(header=["x1", "x2"]), unnamed(2)), values)
+    assert read(f"f0,f1,f2\n{2**53 + 1},TRUE,1.125\n,,\n", unnamed(3)).astype(object).to_numpy().tolist() == [
         [2**53 + 1, 1, 1.125]
     ]
 
@@ -134,6 +134,10 @@ def test_a_model_without_names_takes_columns_by_position(read):
         table.add_prefix("x").to_csv(),
     ):
         assert read(content, unnamed(4)).to_numpy().tolist() == rows
+    with pytest.raises(bc.ParameterError, match="may be in another order"):
+        read("b,a\n1,2\n", unnamed(2))
+    assert read("b,a\n1,2\n", unnamed(2), columns="*").to_numpy().tolist() == [[1, 2]]
+    assert read("b,note,a\n1,ok,2\n", unnamed(2), columns=["a", "b"]).to_numpy().tolist() == [[2, 1]]
     with pytest.raises(bc.ParameterError, match="may name the columns"):
         read("2023,2024\n1,2\n", unnamed(2))
     with pytest.raises(bc.ShapeError, match="2 columns by position, but the file has 3"):

@@ -22,7 +22,7 @@ from basalt_compile.ops.given import FLOATS
 
 def _coded(table: Table, as_text: Sequence[bool]) -> list[bool]:
     """Which columns hold codes, now that a step has text for some."""
-    for column in np.flatnonzero(as_text):
+    for column in np.flatnonzero(as_text).tolist():
         categories.coding(table, column)
     return [bool(usage and usage.coded) for usage in table.origins]
 
@@ -72,7 +72,7 @@ def _simple_imputer(model: Any, table: Table) -> Table:
     kept = np.flatnonzero([model.keep_empty_features or not categories.is_nan(value) for value in statistics])
     kind = table.kind if model.strategy in ("most_frequent", "constant") else floating(table.kind)
     kind = kind_of(object) if model._fit_dtype.kind == "O" else kind
-    for column in kept:
+    for column in kept.tolist():
         if (usage := table.origins[column]) and not usage.coded:
             usage.uses.add(schemas.NUMBER)
         elif usage and not categories.is_nan(statistics[column]):
@@ -81,7 +81,10 @@ def _simple_imputer(model: Any, table: Table) -> Table:
     numbers = np.nan_to_num(np.array(statistics, float)).astype(getattr(model, "_fill_dtype", float)).astype(float)
     fills = fitted(numbers, "imputer.fills")
     fills = fn.where(has(kind, FLOATS), rounded(fills, kind), fn.sign(fills) * fn.floor(fn.abs(fills)))
-    values, origins = columns(fn.where(missing, fills, table.stored), kept), [table.origins[index] for index in kept]
+    values, origins = (
+        columns(fn.where(missing, fills, table.stored), kept),
+        [table.origins[index] for index in kept.tolist()],
+    )
     if model.add_indicator and len(flagged := model.indicator_.features_):
         values = fn.concatenate([values, _indicated(model.indicator_, missing)], 1)
         origins += [None] * len(flagged)
