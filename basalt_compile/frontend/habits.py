@@ -47,6 +47,14 @@ OF_NN = {
     "Parameter": "write bc.parameter(array)",
     "Buffer": "write bc.state(array)",
     "ParameterList": "use a list of bc.parameter(array)",
+    "BCELoss": "leave out the last sigmoid, and use nn.BCEWithLogitsLoss",
+    "HuberLoss": "write delta * bc.smooth_l1_loss(pred, target, delta)",
+    **{f"InstanceNorm{rank}d": "write nn.GroupNorm(channels, channels, affine=False)" for rank in (1, 2, 3)},
+    **{
+        f"{kind}Pad{rank}d": "give the convolution padding= and padding_mode=, or write bc.pad"
+        for kind in ("Zero", "Constant", "Reflection", "Replication", "Circular")
+        for rank in (1, 2, 3)
+    },
     "utils": "to clip gradients, give the optimizer max_grad_norm=",
 }
 OF_THE_PACKAGE = {

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from basalt_compile.errors import ParameterError
 from basalt_compile.frontend.tensor import StoredTensor, Tensor, derived
-from basalt_compile.graph import dtypes
+from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Op
 from basalt_compile.native import context
 from basalt_compile.native.variable import Variable
@@ -61,17 +61,17 @@ def _restored(trained: bool, array: Any, name: str | None, frozen: bool, role: s
 
 
 def _pickled(tensor: Tensor) -> tuple[Any, ...]:
-    """How `pickle` and `copy` rebuild a leaf, and so a module, in the current context."""
+    """How `pickle` and `copy` rebuild a variable or a fixed value, and so a module, in the current context."""
     if isinstance(tensor, StoredTensor):
         trained, variable = tensor._node.op is leaves.PARAMETER, tensor._variable
         return _restored, (trained, tensor.numpy(), tensor.name, variable.frozen, variable.role)
     if (node := tensor._node).op is views.TRANSPOSE and leaves.is_variable(node.inputs[0]):  # a tied weight
         return Tensor.transpose, (derived(node.inputs[0]), node.attrs["axes"])
-    if (array := leaves.constant_value(node)) is None:
+    if not tensor._readable or any(map(leaves.is_variable, walk.ordered([node]))):
         raise ParameterError(
             f"{tensor} is part of a graph, so it cannot be copied alone: copy a Graph, or .detach() it"
         )
-    return constant, (array, array.dtype)
+    return constant, (tensor.numpy(), tensor.dtype)
 
 
 copyreg.pickle(Tensor, _pickled)

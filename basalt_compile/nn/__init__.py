@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from basalt_compile.frontend import habits
 from basalt_compile.nn import init
-from basalt_compile.nn.activations import GELU, ReLU, Sigmoid, SiLU, Tanh
+from basalt_compile.nn.activations import GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Tanh
 from basalt_compile.nn.attention import MultiheadAttention, RotaryEmbedding
 from basalt_compile.nn.builder import GraphBuilder
 from basalt_compile.nn.containers import Identity, ModuleDict, ModuleList, Sequential
@@ -30,9 +30,13 @@ from basalt_compile.nn.pooling import (
     AdaptiveMaxPool1d,
     AdaptiveMaxPool2d,
     AdaptiveMaxPool3d,
+    AvgPool1d,
     AvgPool2d,
+    AvgPool3d,
     Flatten,
+    MaxPool1d,
     MaxPool2d,
+    MaxPool3d,
     Upsample,
 )
 from basalt_compile.nn.recurrent import GRU, LSTM, RNN
@@ -55,7 +59,9 @@ __all__ = [
     "AdaptiveMaxPool1d",
     "AdaptiveMaxPool2d",
     "AdaptiveMaxPool3d",
+    "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
@@ -75,9 +81,13 @@ __all__ = [
     "KLDivLoss",
     "L1Loss",
     "LayerNorm",
+    "LeakyReLU",
     "Linear",
+    "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
     "Module",
     "ModuleDict",
     "ModuleList",
@@ -90,6 +100,7 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "SmoothL1Loss",
+    "Softmax",
     "Tanh",
     "Transformer",
     "TransformerDecoder",

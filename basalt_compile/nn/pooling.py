@@ -1,4 +1,4 @@
-"""Layers with no weights that resize or reshape their input."""
+"""Layers with no weights that resize or reshape their input. A pool's stride defaults to its kernel size."""
 
 from __future__ import annotations
 
@@ -10,27 +10,32 @@ from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph import shapes
 from basalt_compile.graph.node import Node
 from basalt_compile.nn.module import Module
-from basalt_compile.ops import pooling, resizing, windows
+from basalt_compile.ops import convolution, pooling, resizing, windows
+
+
+@lift
+def _pooled(layer: str, x: Node, pool: Any, kernel: tuple[int, ...], **options: Any) -> Any:
+    return pool(convolution.check_sides(layer, x, len(kernel)), kernel, **options)
 
 
 class _Pool(Module):
+    _rank: int
+
     def __init__(self, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> None:
         layer = type(self).__name__
-        window = windows.as_window(layer, 2, kernel_size, kernel_size if stride is None else stride, dilation)
+        window = windows.as_window(layer, self._rank, kernel_size, kernel_size if stride is None else stride, dilation)
         for pair, span in zip(windows.as_padding(layer, padding, window, window.spans), window.spans, strict=True):
             if any(isinstance(width, int) and width >= span for width in pair):
                 raise ParameterError(f"{layer}: with a padding of {padding}, a window would hold nothing but padding")
         self.kernel_size, self.stride, self.dilation = window.kernel, window.stride, window.dilation
         self.padding, self.ceil_mode = padding, bool(ceil_mode)
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"stride": self.stride, "padding": self.padding, "ceil_mode": self.ceil_mode}
+    def _apply(self, x: Tensor, pool: Any, **own: Any) -> Any:
+        options = {"stride": self.stride, "padding": self.padding, "ceil_mode": self.ceil_mode}
+        return _pooled(type(self).__name__, x, pool, self.kernel_size, **options, **own)
 
 
-class MaxPool2d(_Pool):
-    """The largest value in each window of [batch, channels, height, width]. The stride defaults to the kernel size."""
-
+class _MaxPool(_Pool):
     def __init__(
         self, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *, ceil_mode: bool = False
     ) -> None:
@@ -38,12 +43,10 @@ class MaxPool2d(_Pool):
 
     def forward(self, x: Tensor) -> Any:
         """Apply the layer."""
-        return functions.max_pool2d(x, self.kernel_size, dilation=self.dilation, **self._options)
+        return self._apply(x, pooling.max_pool, dilation=self.dilation)
 
 
-class AvgPool2d(_Pool):
-    """The average of each window of [batch, channels, height, width]. The stride defaults to the kernel size."""
-
+class _AvgPool(_Pool):
     def __init__(
         self,
         kernel_size: Any,
@@ -57,7 +60,43 @@ class AvgPool2d(_Pool):
 
     def forward(self, x: Tensor) -> Any:
         """Apply the layer."""
-        return functions.avg_pool2d(x, self.kernel_size, count_include_pad=self.count_include_pad, **self._options)
+        return self._apply(x, pooling.avg_pool, count_include_pad=self.count_include_pad)
+
+
+class MaxPool1d(_MaxPool):
+    """The largest value in each window of [batch, channels, length]."""
+
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool):
+    """The largest value in each window of [batch, channels, height, width]."""
+
+    _rank = 2
+
+
+class MaxPool3d(_MaxPool):
+    """The largest value in each window of [batch, channels, depth, height, width]."""
+
+    _rank = 3
+
+
+class AvgPool1d(_AvgPool):
+    """The average of each window of [batch, channels, length]."""
+
+    _rank = 1
+
+
+class AvgPool2d(_AvgPool):
+    """The average of each window of [batch, channels, height, width]."""
+
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool):
+    """The average of each window of [batch, channels, depth, height, width]."""
+
+    _rank = 3
 
 
 @lift

@@ -59,6 +59,16 @@ class AveragedModel(Module):
         if len(kinds) > 1 or not all(isinstance(kind, Exponential) for kind in kinds):
             raise ParameterError("AveragedModel takes multi_avg_fn=get_ema_multi_avg_fn(decay), or no function")
         sources = list(variables_in(model).values())
+        for tensor in sources:
+            if (
+                tensor._node.op is leaves.PARAMETER
+                and tensor.dtype in dtypes.NARROW_FLOATS
+                and not tensor._variable.frozen
+            ):
+                raise ParameterError(
+                    f"{tensor.name or 'a weight'} is {tensor.dtype}, in which an average's small steps would round to "
+                    "nothing: train it in float32, or freeze it"
+                )
         with (common_context(tensor._context for tensor in sources) or current()).as_current():
             self.module, self.n_averaged = copy.deepcopy(model), state(0)
         self._start(sources, kinds[0].decay if kinds else None, bool(use_buffers))

@@ -57,8 +57,10 @@ def test_a_copy_has_its_own_weights_and_keeps_ties_and_modes(duplicate):
         bc.compile([x], twin(x).sum(), optimizer=bc.optim.SGD(twin[0].parameters(), 0.1))
 
 
-def test_a_tensor_that_is_computed_from_weights_is_not_copied():
+def test_a_computed_tensor_is_copied_unless_it_follows_a_weight():
     layer = nn.Linear(2, 2)
+    layer.mask = bc.tril(bc.ones(2, 2, dtype="float64"))
+    assert_array_equal(copy.deepcopy(layer).mask.numpy(), np.tri(2), strict=True)
     layer.doubled = layer.weight * 2
     with pytest.raises(bc.ParameterError, match="cannot be copied alone"):
         copy.deepcopy(layer)

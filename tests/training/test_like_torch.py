@@ -77,6 +77,13 @@ CASES = {
         (layer("Upsample", scale_factor=2), *TWO),
         (layer("Upsample", (3, 11), mode="bilinear", align_corners=True), *TWO),
         (layer("Identity", 3), *ONE),
+        (layer("MaxPool1d", 3, 2, 1, ceil_mode=True), *ONE),
+        (layer("AvgPool1d", 2, padding=1, count_include_pad=False), *ONE),
+        (layer("MaxPool3d", 2), *THREE),
+        (layer("AvgPool3d", (2, 3, 1), 1), *THREE),
+        (layer("LeakyReLU", 0.2, inplace=False), *ONE),
+        (layer("Softmax", dim=1), *ONE),
+        (layer("LogSoftmax", -1), *ONE),
     ],
     "transformers": [
         (layer("TransformerEncoderLayer", 6, 3, **SMALL, activation="gelu", batch_first=False, bias=False), (5, 2, 6)),

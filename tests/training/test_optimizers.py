@@ -102,6 +102,7 @@ def test_loaded_settings_reach_a_step_that_is_compiled():
         (lambda w: optim.ReduceLROnPlateau(optim.SGD(w)).step(), "validation_loss"),
         (lambda w: bc.compile([], w.sum(), optimizer=[optim.SGD(w), optim.Adam(w)]), "more than one optimizer"),
         (lambda w: bc.compile([], w.sum(), optimizer=optim.AveragedModel(nn.Linear(1, 1))), "beside one"),
+        (lambda w: optim.AveragedModel(bc.Graph([], bc.parameter(1.0, dtype="bfloat16"))), "round to nothing"),
     ],
 )
 def test_a_bad_setting_is_refused_when_it_is_given(make, cause):
