@@ -24,7 +24,7 @@ from basalt_compile.schedule.homes import External, Home, Slotted, Within
 from basalt_compile.schedule.loops import Transfer
 from basalt_compile.schedule.memory import Temporary
 from basalt_compile.schedule.stages import stage_of
-from basalt_compile.sources import amalgamate
+from basalt_compile.sources import amalgamate, runtime_file
 from basalt_compile.targets import Target
 
 ELEMENTWISE_HEADERS = ("basalt_scalar.h", "basalt_math.h", "basalt_gelu.h", "basalt_narrow.h")
@@ -32,6 +32,7 @@ SHARED_PHASE_WORK = 1 << 17  # a phase with less stays on the calling thread
 SHARED_CALL_WORK = 1 << 20  # and so does every phase of a call with less
 # The compiler's effort is counted in bytes of tiles and routines, which have few loops to optimise.
 KERNEL_EFFORT = 3  # for each byte of a kernel
+SHARING_WEIGHT = 4  # of the effort that a kernel adds to a file, so that those with the same tiles stay together
 UNIT_EFFORT = 30_000  # less does not pay for another run of the compiler
 
 
@@ -315,16 +316,24 @@ class Module:
         return self._unit(list(self.kernels.values()), whole=True, main=True)
 
     def units(self, most: int) -> list[str]:
-        """The program as up to `most` files that compile side by side. Kernels that share tiles stay together."""
-        kernels = sorted(self.kernels.values(), key=lambda kernel: [each.name for each in kernel.plan.helpers[-1:]])
-        starts, total, unused = [], sum(len(routine.text) for routine in self.routines), dict(self.helpers)
-        for kernel in kernels:
-            starts.append(total)
-            total += KERNEL_EFFORT * len(kernel.body) + sum(len(unused.pop(each, "")) for each in kernel.plan.helpers)
-        count = max(min(most, total // UNIT_EFFORT), 1)
-        if count == 1:
+        """The program as up to `most` files that compile side by side. Each kernel goes where it would end soonest."""
+        kernels = list(self.kernels.values())
+        efforts: dict[Helper | str, int] = {helper: len(text) for helper, text in self.helpers.items()}
+        efforts |= {kernel.name: KERNEL_EFFORT * len(kernel.body) for kernel in kernels}
+        headers = {kernel.plan.header for kernel in kernels} - {Plan.header}
+        efforts |= {header: KERNEL_EFFORT * len(runtime_file(header)) for header in headers}
+        loads = [sum(len(routine.text) for routine in self.routines)]
+        loads += [0] * (min(most, (loads[0] + sum(efforts.values())) // UNIT_EFFORT) - 1)
+        if len(loads) == 1:
             return [self.source()]
-        shares: list[list[Kernel]] = [[] for _ in range(count)]
-        for kernel, start in zip(kernels, starts, strict=True):
-            shares[start * count // total].append(kernel)
-        return [self._unit(share, whole=False, main=index == 0) for index, share in enumerate(shares)]
+        contents: list[set[Helper | str]] = [set() for _ in loads]
+        needs = [{kernel.name, kernel.plan.header, *kernel.plan.helpers} & efforts.keys() for kernel in kernels]
+        for needed in sorted(needs, key=lambda needed: -sum(map(efforts.__getitem__, needed))):
+            added = [sum(map(efforts.__getitem__, needed - content)) for content in contents]
+            index = min(range(len(loads)), key=lambda index: loads[index] + SHARING_WEIGHT * added[index])
+            loads[index] += added[index]
+            contents[index] |= needed
+        shares = ([kernel for kernel in kernels if kernel.name in content] for content in contents)
+        return [
+            self._unit(share, whole=False, main=index == 0) for index, share in enumerate(shares) if share or not index
+        ]
