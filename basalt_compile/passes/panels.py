@@ -14,6 +14,21 @@ from basalt_compile.targets.microkernels import Microkernel
 UINT16 = dtypes.as_dtype("uint16")
 
 
+def unpacked(panels: Node) -> Node:
+    """[batch, panels, depth, width] as [batch, depth, columns]. Packing that at the same width costs nothing."""
+    rows = assembly.copy(views.swapaxes(panels, 1, 2))
+    return views.reshape(rows, (*rows.shape[:2], -1))
+
+
+def _panels_behind(flat: Node, width: int) -> Node | None:
+    node = flat
+    for op in (views.RESHAPE, assembly.COPY, views.TRANSPOSE):
+        if node.op is not op:
+            return None
+        (node,) = node.inputs
+    return node if node.shape[3:] == (width,) and unpacked(node) is flat else None
+
+
 def packed(flat: Node, tile: Microkernel, batch: int, depth: int, *, nibbles: bool) -> Node:
     """In a panel, the elements of one step of a column lie together, and two `nibbles` share a byte."""
     width, together = tile.columns, tile.depth
@@ -27,7 +42,8 @@ def packed(flat: Node, tile: Microkernel, batch: int, depth: int, *, nibbles: bo
         even, axis = assembly.pad_axis(flat, flat.rank - 1, 0, columns % 2), flat.rank - 1
         low, high = (views.slice_axis(even, axis, start, even.shape[-1] // 2, 2) for start in (0, 1))
         flat, width = low + high * 16, width // 2
-    return PACK.make(flat, width=width, batch=batch, depth=depth)
+    ready = _panels_behind(flat, width) if (batch, depth) == (1, 1) else None
+    return ready or PACK.make(flat, width=width, batch=batch, depth=depth)
 
 
 def packed_with_scales(codes: Node, scales: Node, tile: Microkernel) -> Node:

@@ -215,7 +215,8 @@ def choose_methods(computation: Computation, options: Options) -> Computation:
             views.reshape(b, (*batch, *depth, sizes.product(columns))),
             {"batch": len(batch), "depth": len(depth)},
         )
-        method = _method(options.target, node, accesses[a].layout, accesses[flat].layout, frozen(b))
+        reused = frozen(b) and not frozen(a)  # or else the product itself is computed only once
+        method = _method(options.target, node, accesses[a].layout, accesses[flat].layout, reused)
         if method.microkernel.fixed:  # each run is padded to whole steps, so the runs should be few
             runs = _steps(accesses[a].layout, len(depth)).shape or (1,)
             a, flat = views.reshape(a, batch + rows + runs), views.reshape(flat, (*batch, *runs, flat.shape[-1]))

@@ -12,7 +12,7 @@ import numpy as np
 
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.node import Node
-from basalt_compile.ops import leaves, reference, views
+from basalt_compile.ops import assembly, leaves, reference, views
 from basalt_compile.ops import windows as sliding
 from basalt_compile.ops.contraction import CONTRACT, contract
 from basalt_compile.ops.convolution import CONVOLUTION
@@ -30,8 +30,10 @@ from basalt_compile.ops.lowered import (
 )
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
+from basalt_compile.passes.panels import unpacked
+from basalt_compile.passes.products import choose_microkernel
 from basalt_compile.targets import Target
-from basalt_compile.targets.microkernels import Formats, microkernels_for
+from basalt_compile.targets.microkernels import FLOAT32, Formats, microkernels_for
 
 # In multiply-adds that a core could do meanwhile.
 FETCH_COST = 14  # an element of a filter, from beyond the core's own caches
@@ -62,7 +64,16 @@ def _side(node: Node, target: Target, sides: Iterable[int]) -> int | None:
 
 def _filters(w: Node, method: Winograd) -> Node:
     spread = leaves.constant(np.kron(method.filter, method.filter), dtypes.FLOAT32)
-    return contract(spread, views.reshape(w, (9, *w.shape[-2:])), 0, 1)
+    return contract(spread, w, 0, 1)
+
+
+def _float_filters(w: Node, side: int, target: Target) -> Node:
+    """The taps are put in panels first, if they fill those. The larger result is then written only once."""
+    (inputs, outputs), width = w.shape[-2:], choose_microkernel(target, FLOAT32, w.shape[-1]).columns
+    if outputs % width != 0:
+        return _filters(views.reshape(w, (9, inputs, outputs)), WINOGRAD[side])
+    panels = assembly.copy(views.swapaxes(views.reshape(w, (9, inputs, outputs // width, width)), 1, 2))
+    return unpacked(_filters(panels, WINOGRAD[side]))
 
 
 def _convolve(node: Node, x: Node, filters: Node, side: int) -> Node:
@@ -98,7 +109,8 @@ def integer_convolution(node: Node, x: Node, w: Node, target: Target) -> Node | 
         side := _side(node, target, sides)
     ):
         return None
-    filters = round_between(_filters(cast(w, dtypes.FLOAT32), INTEGER_WINOGRAD[side]), -(2**15), 2**15)
+    taps = views.reshape(cast(w, dtypes.FLOAT32), (9, *w.shape[-2:]))
+    filters = round_between(_filters(taps, INTEGER_WINOGRAD[side]), -(2**15), 2**15)
     sums = _convolve(node, x, NARROW.make(filters, dtype=x.dtype), side)
     inverse = np.uint32(pow(INTEGER_WINOGRAD[side].gain // twos[side], -1, 2**32)).view(np.int32)
     return cast(sums * int(inverse), dtypes.FLOAT32) * (1 / twos[side])
@@ -112,6 +124,10 @@ def use_winograd(computation: Computation, options: Options) -> Computation:
         if node.op is not CONVOLUTION or node.dtype != dtypes.FLOAT32 or not frozen(node.inputs[1]):
             return node
         side = _side(node, options.target, WINOGRAD)
-        return _convolve(node, node.inputs[0], _filters(node.inputs[1], WINOGRAD[side]), side) if side else node
+        return (
+            _convolve(node, node.inputs[0], _float_filters(node.inputs[1], side, options.target), side)
+            if side
+            else node
+        )
 
     return computation.rewritten(rule)
