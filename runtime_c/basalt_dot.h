@@ -21,8 +21,18 @@
     memcpy(&sum, sums, sizeof sums)
 
 /* Arm's DSP extension, which takes the halves of a general register as two lanes. */
-#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SIMD32) && defined(__ARM_FEATURE_UNALIGNED) && !defined(BASALT_PLAIN_C)
+#if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SIMD32) && !defined(BASALT_PLAIN_C)
+/* GCC would put its stack protector, or a profiler's hooks, even into a naked function, and overwrite the arguments. */
+#if defined(__clang__)
+#define BARE_ASSEMBLY __attribute__((naked))
+#elif __GNUC__ >= 11
+#define BARE_ASSEMBLY __attribute__((naked, no_stack_protector, no_instrument_function, no_profile_instrument_function))
+#elif __GNUC__ >= 7 && !defined(__SSP_ALL__)
+#define BARE_ASSEMBLY __attribute__((naked, no_instrument_function, no_profile_instrument_function))
+#endif
+#ifdef BARE_ASSEMBLY
 #define DOT_DUALS 1
+#endif
 #endif
 
 /* The same bytes in every group of so many. */

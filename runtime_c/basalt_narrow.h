@@ -123,7 +123,7 @@ INLINE int32_t multiply_high(int32_t a, int32_t b, int32_t c)
 /* For bounds that are constants. A compiler finds Arm's instruction for this only outside loops. */
 INLINE int32_t saturate(int32_t x, int32_t low, int32_t high)
 {
-#if defined(__GNUC__) && defined(__ARM_FEATURE_SAT) && defined(__ARM_FEATURE_SIMD32) && !defined(BASALT_PLAIN_C)
+#if (defined(__clang__) || __GNUC__ + 0 >= 10) && defined(__ARM_FEATURE_SAT) && !defined(BASALT_PLAIN_C)
     if (low >= -128 && high <= 127) {
         x = (int32_t)__builtin_arm_ssat(x, 8);
         return low > -128 && x < low ? low : high < 127 && x > high ? high : x;

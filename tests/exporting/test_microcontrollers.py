@@ -11,7 +11,7 @@ from basalt_compile.exporting import bundle
 from basalt_compile.frontend.exporting import sources
 from basalt_compile.ops import reference
 from basalt_compile.targets import TARGETS
-from benchmarks.microcontroller import on_board
+from benchmarks.microcontroller import CORES, on_board
 from tests.exporting import models
 from tests.exporting.building import succeed
 from tests.exporting.test_toolchains import on_cortex_m4
@@ -33,7 +33,7 @@ def emulated(folder, flags):
     return set(re.findall(r"__aeabi_([df]\w+|\w+2[df])\b", succeed("arm-none-eabi-nm", "model.o", cwd=folder)))
 
 
-def test_each_shape_of_tile_is_exact(tmp_path, rng):
+def test_each_shape_of_tile_is_exact(tmp_path, rng, monkeypatch):
     """Single rows, edges, runs that are not whole steps or are strided, several K-blocks, and unaligned rows."""
     x = bc.input("x", (7, 1001), "int8")
     parts = [x[:1, 1:993], x[:1, :8], x[:1], x[:5, :37], x[:, 3:700], x[:4, ::3], x[:, :40].T]
@@ -44,6 +44,7 @@ def test_each_shape_of_tile_is_exact(tmp_path, rng):
     bc.compile([x], outputs).export(tmp_path, name="model", target="cortex-m4")
     given = codes(rng, "int8", *x.shape)
     wanted = reference.evaluate([y._node for y in outputs], {x._node: given})
+    monkeypatch.setitem(CORES, "m4", [*CORES["m4"], "-fstack-protector-all"])  # which must stay out of the assembly
     _, stack, found = on_board(tmp_path, [given], wanted)
     np.testing.assert_equal(found, wanted)
     assert stack <= STACK_BYTES
