@@ -166,6 +166,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+importlib.import_module(f"{__name__}.sources")  # which notes the time, to tell if any of the others changes later
+
 # Each name is imported on first use. One that is in neither of these tables is in `frontend.functions`.
 _PACKAGES = ("distributed", "metrics", "ml", "nn", "onnx_backend", "optim", "sql")
 _HOMES = {

@@ -13,7 +13,7 @@ _PACKAGE = Path(__file__).parent
 # A wheel carries these two folders inside the package; a checkout has them beside it.
 _RESOURCES = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 TEMPLATES, RUNTIME = _RESOURCES / "templates", _RESOURCES / "runtime_c"
-_FIRST_IMPORT = time.time() - 1  # other modules come a moment before this one, and files have coarse clocks
+_FIRST_IMPORT = time.time() - 1  # files have coarse clocks
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -93,6 +94,27 @@ def test_whatever_may_change_the_code_changes_the_key(monkeypatch):
     assert key([x], x * q) == key([x], x * p)
 
 
+def test_the_stages_read_nothing_that_the_key_leaves_out():
+    """That is the environment, the machine, and a variable's value."""
+    outside = re.compile(
+        r"\b(environ|getenv|ContextVar|usable_cpus|platform)\b|\[\"variable\"\]\.(read|frozen|version)"
+    )
+    stages = ("passes", "schedule", "kernels", "codegen", "targets")
+    paths = [path for stage in stages for path in (ROOT / "basalt_compile" / stage).rglob("*.py")]
+    assert [path for path in paths if outside.search(path.read_text(encoding="utf-8"))] == []
+
+
+def test_sizes_that_depend_on_data_start_warm(generated):
+    def positive():
+        x = bc.input("x", ("n",))
+        return bc.compile([x], x[x > 0][:, None] - x[x < 0])
+
+    positive()
+    generated.clear()
+    assert positive()([1, -2, 3]).tolist() == [[3], [5]]
+    assert not generated
+
+
 def test_a_users_primitive_has_no_key():
     x, own = bc.input("x", ()), lift(elementwise("own", np.cbrt, c="cbrt{f}({0})", gradient=lambda g, y, x: g))
     del OPS["own"]
@@ -115,12 +137,13 @@ def test_a_new_process_imports_no_compiler_until_basalt_itself_changes(tmp_path)
     for folder in ("basalt_compile", "templates", "runtime_c"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     script = """
-import pathlib, sys
+import pathlib, sys, time
 import basalt_compile as bc
 assert "numpy" not in sys.modules
-x = bc.input("x", ("n",))
 if sys.argv[1:]:
     pathlib.Path(sys.argv[1]).touch()
+    time.sleep(1.1)
+x = bc.input("x", ("n",))
 print(bc.compile([x], x * 2)([3]), any(name in sys.modules for name in ("networkx", "jinja2", "rich")))
 """
 
