@@ -25,7 +25,7 @@ from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Node
 from basalt_compile.native.toolchain import run_compiler, toolchain
 from basalt_compile.observe.tables import table
-from basalt_compile.ops import reference
+from basalt_compile.ops import reference, schemas
 from basalt_compile.targets import target_named
 
 CALLS = 3  # of a function that writes state
@@ -76,6 +76,13 @@ def _by_reference(
     return steps
 
 
+def _as_tensor(result: Any, meaning: schemas.Meaning | None) -> Any:
+    """A classifier's maps as a table, and its text labels as their indices."""
+    if meaning and isinstance(result, list):
+        return np.array([[row[label] for label in meaning.classes] for row in result]).reshape(-1, len(meaning.classes))
+    return np.array([*map(meaning.classes.index, result)], np.int64) if meaning and meaning.is_index else result
+
+
 def _by_onnx_runtime(path: Path, function: Function, inputs: Sequence[Array], bound: Mapping[str, Any]) -> list[Array]:
     runtime = import_extra("onnxruntime", "verify")
     runtime.disable_telemetry_events()
@@ -91,6 +98,8 @@ def _by_onnx_runtime(path: Path, function: Function, inputs: Sequence[Array], bo
         results = session.run(None, named)
     except Exception as error:  # its exceptions have no closer base
         raise UnsupportedError(f"ONNX Runtime cannot run {path}, so nothing was compared: {error}") from error
+    meanings = map(schemas.meaning_of, function.graph._output_nodes)
+    results = [_as_tensor(result, next(meanings, None)) for result in results]
     if len(results) != len(function.graph.outputs) or not all(
         isinstance(result, np.ndarray) and dtypes.is_real(result.dtype) for result in results
     ):

@@ -2,7 +2,7 @@
 
 An index is compared with its table's length, and a category with those that are known. Each comparison with a fixed
 value is followed back, through whatever only moves or shifts elements, to the elements of the inputs that it reads.
-These are guesses, which a call must then accept.
+A table's schema says which columns hold codes. The rest are guesses, which a call must then accept.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from basalt_compile.errors import ErrorCode
 from basalt_compile.graph import sizes, walk
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.graph.node import Family, Node
-from basalt_compile.ops import arithmetic, indexing, leaves, reference, scan
+from basalt_compile.ops import arithmetic, indexing, leaves, reference, scan, schemas
 from basalt_compile.ops.composite import Composite
 from basalt_compile.ops.elementwise import CAST
 from basalt_compile.passes.computation import Computation
@@ -124,6 +124,7 @@ class _Tracer:
 
 def domains(computation: Computation, dims: Mapping[str, int]) -> list[Domain]:
     """The domain of each input of a computation whose checks are listed."""
+    tables = schemas.schemas_of(computation.inputs, computation.roots)
     computation = computation.rewritten(_opened)
     tracer, random = _Tracer(computation, dims), np.random.default_rng(0)
     total = tracer.starts[-1]
@@ -140,6 +141,12 @@ def domains(computation: Computation, dims: Mapping[str, int]) -> list[Domain]:
     count = np.where(np.isfinite(high), np.clip(high - first + 1, 0, 2**31), 0)
 
     spans = list(zip(computation.inputs, tracer.starts, tracer.starts[1:], strict=False))
+    for x, start, end in spans:
+        for schema in tables.get(x, ()):
+            for index, column in enumerate(schema.columns):
+                if column.use == schemas.CODE:
+                    elements = np.arange(start + index, end, len(schema.columns))
+                    first[elements], count[elements] = 0, len(column.categories)
     chosen, categories = {x: np.zeros(end - start, x.dtype) for x, start, end in spans}, np.zeros(total, np.int64)
     equalities = [node for node in walk.ordered(computation.roots) if node.op is arithmetic.equal]
     lots = np.zeros(total)

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 import basalt_compile as bc
@@ -41,6 +42,7 @@ def test_a_pickled_pipeline_scores_a_table_and_is_exported(basalt):
     printed = basalt("run model.pkl rows.csv --run-pickled-code")
     assert pd.read_csv(io.StringIO(printed), dtype=str, na_filter=False).predict.tolist() == list(model.predict(TABLE))
     assert "agrees" in basalt("verify model.pkl rows.csv --run-pickled-code")
+    assert "agrees" in basalt("verify model.pkl --run-pickled-code")  # on made-up codes, as others are refused
     assert "rows would be lost" in basalt("run model.pkl rows.csv -o rows.csv --run-pickled-code", 1)
     assert "decimal mark is '.'" in basalt("run model.pkl rows.csv --decimal . --run-pickled-code", 1)
 
@@ -89,6 +91,18 @@ def test_lightgbms_file_and_parquet(basalt):
         np.testing.assert_allclose(pd.read_parquet("out.parquet").predict, model.predict(CATEGORICAL), atol=1e-12)
     Path("model.txt").write_text(text[: len(text) // 2])
     assert "cut short" in basalt("run model.txt rows.csv", 1)
+
+
+def test_skl2onnx_defaults_score_a_table_and_verify(basalt):
+    needs_module("onnxruntime")
+    table = TABLE[["vib", "rpm"]].astype("float32")
+    model = make_pipeline(make_column_transformer((StandardScaler(), list(table))), LogisticRegression())
+    model.fit(table, np.array(["low", "None", "high"])[THREE])
+    Path("model.onnx").write_bytes(needs_module("skl2onnx").to_onnx(model, table[:1]).SerializeToString())
+    results = pd.read_csv(io.StringIO(basalt("run model.onnx rows.csv")), keep_default_na=False)
+    assert list(results) == ["output0", "output1_None", "output1_high", "output1_low"]
+    assert results.output0.tolist() == list(model.predict(table))
+    assert "agrees with ONNX Runtime" in basalt("verify model.onnx rows.csv")
 
 
 def test_a_table_feeds_any_graph_of_columns(basalt):

@@ -71,12 +71,14 @@ def test_against_onnx_runtime(operator, attributes):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-6, strict=True)
 
 
-def test_skl2onnx_defaults_give_a_table_of_probabilities_and_indices_for_text():
+@pytest.mark.parametrize("kind", ["tree.DecisionTreeClassifier", "naive_bayes.GaussianNB"])
+def test_skl2onnx_defaults_give_a_table_of_probabilities_and_indices_for_text(kind):
     labels, x = np.array(["low", "high", "none"])[[0, 1, 2, 1] * 4], np.nan_to_num(ROWS)
-    tree = needs_module("sklearn.tree").DecisionTreeClassifier().fit(x, labels)
-    chosen, chances = outputs(needs_module("skl2onnx").to_onnx(tree, x[:1]), x)
-    np.testing.assert_array_equal(tree.classes_[chosen], tree.predict(x))
-    np.testing.assert_allclose(chances, tree.predict_proba(x), atol=1e-6)
+    module, _, name = kind.partition(".")
+    fitted = getattr(needs_module(f"sklearn.{module}"), name)().fit(x, labels)
+    chosen, chances = outputs(needs_module("skl2onnx").to_onnx(fitted, x[:1]), x)
+    np.testing.assert_array_equal(fitted.classes_[chosen], fitted.predict(x))
+    np.testing.assert_allclose(chances, fitted.predict_proba(x), atol=1e-6)
 
 
 def test_a_class_with_no_weight_scores_zero_and_can_win():

@@ -19,9 +19,9 @@ from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common.known import NotKnownError
 from basalt_compile.importers.common.names import check_names
-from basalt_compile.importers.onnx import loading, operators, small, tensors
+from basalt_compile.importers.onnx import labels, loading, operators, small, tensors
 from basalt_compile.importers.onnx.scope import Scope, describe, initializers, needed
-from basalt_compile.ops import leaves
+from basalt_compile.ops import leaves, schemas
 
 TRIALS = (1, 64, 0)  # sizes and values that stand in for those which the user has yet to give
 # Float inputs that are statistics or settings, and so no weights, by operator and position.
@@ -164,6 +164,8 @@ def _graph(
 
     values = initializers(graph) | dict(_parameters(graph, trainable) if trainable else ())
     values |= {name: _as_declared(_bound(declared[name], data), declared[name]) for name, data in constants.items()}
+    lookups = labels.find(graph)
+    values |= {name: leaves.constant(np.arange(len(texts)), dtypes.INT64) for name, texts in lookups.lists.items()}
     inputs, problems = {}, []
     for value in fed_inputs(graph):
         try:
@@ -175,12 +177,15 @@ def _graph(
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     stated = {value.name: declared_shape(value) for value in (*graph.input, *graph.output)}
     scope = Scope(ChainMap(values), opsets, functions, declared=stated)
-    _convert_nodes(scope, needed(graph.node, [value.name for value in graph.output]), problems)
+    _convert_nodes(scope, needed(lookups.nodes, [value.name for value in graph.output]), problems)
 
     outputs = [scope.read(value.name, widened=True) for value in graph.output]
     for value, output in zip(graph.output, outputs, strict=True):
         if not isinstance(output, Node):
             raise UnsupportedError(f"the output {value.name!r} is a sequence, a map or an optional, not a tensor")
+    for place, value in enumerate(graph.output):
+        if (texts := lookups.outputs.get(value.name)) and outputs[place].rank == 1:
+            outputs[place] = schemas.explained(outputs[place], schemas.Meaning("a classifier", "predict", texts))
     return Graph([derived(node) for node in inputs.values()], [derived(node) for node in outputs])
 
 
