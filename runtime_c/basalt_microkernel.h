@@ -77,7 +77,7 @@ INLINE vec ordered_fma(vec a, vec b, vec sum)
 }
 
 /* Portable code has 4 lanes, but its broad tiles use the wider vectors that a compiler's flags allow, to the same bits. */
-#if SIMD_GNU && LANES == 4 && defined(__AVX2__) && defined(__FMA__)
+#if SIMD_GNU && LANES == 4 && defined(__AVX2__) && defined(__FMA__) && !defined(UNFUSED)
 #if defined(__AVX512F__)
 #define BROAD_LANES 16
 #else

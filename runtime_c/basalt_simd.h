@@ -116,7 +116,9 @@ INLINE ivec ivec_ramp(isize first, isize step)
 /* a * b + c, rounded once where the CPU can, even if its vectors are not as wide as ours. */
 INLINE vec vec_fma(vec a, vec b, vec c)
 {
-#if SIMD_GNU && (__FMA__ || __aarch64__) && __clang_major__ >= 17
+#if defined(UNFUSED)
+    return vec_add(vec_multiply(a, b), c);
+#elif SIMD_GNU && (__FMA__ || __aarch64__) && __clang_major__ >= 17
     return __builtin_elementwise_fma(a, b, c);
 #elif SIMD_AVX512
     return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);

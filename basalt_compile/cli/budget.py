@@ -45,8 +45,10 @@ def measured(bundle: Bundle, cc: str | None) -> Footprint | None:
     except ValueError as error:
         raise typer.BadParameter(f"--cc and CC must be quoted as in a shell: {error}") from error
     command = [*(given or target.compiler or host), *target.flags]
+    if not any(word.startswith("-O") for word in command):
+        command.append("-Os" if bundle.arduino else "-O2")
     try:
-        return footprint.measure(bundle, command if any(word[:2] == "-O" for word in command) else [*command, "-O2"])
+        return footprint.measure(bundle, command)
     except CompileError as error:
         if given:
             raise CompileError(f"--cc cannot build the export: {error}") from error

@@ -99,9 +99,11 @@ def _real_trials(
 
 
 def _options(bundle: Bundle, computation: Computation) -> Options:
-    """Fixed point rounds a few codes the other way, which later layers magnify: its answers must do the same."""
-    rounds = bundle.module.target.fixed_point and any(node.op is QUANTIZE for node in walk.ordered(computation.roots))
-    return replace(program.current_options(), target=TARGETS["portable"]) if rounds else program.current_options()
+    """Some targets round a few codes the other way, which later layers magnify: their answers must do the same."""
+    target, options = bundle.module.target, program.current_options()
+    alike = TARGETS["portable"] if target.fixed_point else options.target if target.fuses else target
+    rounds = any(node.op is QUANTIZE for node in walk.ordered(computation.roots))
+    return replace(options, target=alike) if rounds else options
 
 
 class _Caller:

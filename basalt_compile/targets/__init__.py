@@ -46,6 +46,7 @@ class Target:
     threads: bool = True  # without them, tasks are as large as they can be, and the schedule needs the least memory
     doubles: bool = True  # whether long sums of float32 may be kept in float64
     fixed_point: bool = False  # what lies between codes is computed in integers
+    fuses: bool = True  # whether a multiply-add may round once. If not, any CPU that runs its code gives the same bits
 
     @property
     def macros(self) -> tuple[str, ...]:
@@ -92,7 +93,7 @@ DOT_TARGETS = {
     )
 }
 # An engine has x86's 16 registers to give at worst, and a module's stack is 64 KiB unless it is linked with more.
-WASM = Target("wasm", ("simd128",), 4, 16, stack_bytes=24576, compiler=("clang", "--target=wasm32-wasi"))
+WASM = Target("wasm", ("simd128",), 4, 16, stack_bytes=24576, fuses=False, compiler=("clang", "--target=wasm32-wasi"))
 # `native` is the first that the CPU runs.
 ALL_TARGETS = {
     target.name: target

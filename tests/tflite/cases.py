@@ -67,6 +67,18 @@ case(
 )
 
 
+def nibbles(m):
+    x, weights = m.input(2, 8), m.weights(6, 8)
+    if m.format == INT8:
+        codes = m.rng.integers(-7, 8, (6, 4, 2))
+        pairs = (codes[..., 0] & 15 | codes[..., 1] << 4).astype(np.uint8)
+        weights = m.tensor((6, 8), "int4", (0.04, 0), pairs)
+    return m.op("FULLY_CONNECTED", x, weights, m.bias(6, x, weights), options=options("FullyConnected"))
+
+
+case("dense of 4 bits", INT8, nibbles)
+
+
 def pool(m, operator, x=None, kernel=(3, 2), stride=(2, 1), padding=SAME, activation=NONE):
     x = x or m.input(2, 7, 6, 5)
     return m.op(
