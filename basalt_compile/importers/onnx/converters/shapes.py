@@ -43,7 +43,8 @@ def _constant(call: Call) -> Node:
     kinds = {"value": None, "sparse_value": None, "value_float": "f4", "value_floats": "f4"}
     for name, dtype in (kinds | {"value_int": "i8", "value_ints": "i8"}).items():
         if (value := call[name]) is not None:
-            return tensors.constant(np.asarray(value, dtype))
+            array = np.asarray(value, dtype)  # a large one is a weight, whose name tells of its layer
+            return tensors.constant(array, call.node.output[0] if array.size > known.MAX_FOLDED else None)
     raise UnsupportedError("the element type string is not supported")
 
 
