@@ -43,6 +43,10 @@ class Summary:
         trained = _above(smooth, leaves.PARAMETER)
         self._ends = {node for node in nodes if any(x.count != 1 for x in (node, *_operands(node)))}
         self._steps = walk.ordered([loss], self._ends)
+        if any(node.op is leaves.SIZE and node.counts for node in self._steps):
+            raise ParameterError(
+                "data_parallel cannot weigh a mean over a size that depends on data: divide a sum by mask.sum()"
+            )
         self._divisors = [x.inputs[1] for x in self._steps if x.op is arithmetic.divide and x not in self._ends]
         self.counts = [node for node in self._sums_in(self._divisors) if node not in trained]
         self._check({node for node in self._sums_in([loss]) if node in trained})

@@ -55,7 +55,7 @@ def plan(
         extended = []
         for side, span, step, (before, after) in zip(x.shape[2:], window.spans, window.stride, asked, strict=True):
             # The last window may overhang, but must start inside the input or its leading padding.
-            last = sizes.minimum(sizes.ceil_divide(before + side + after - span, step), (before + side - 1) // step)
+            last = (before + side - 1 + sizes.minimum(after - span + step, 0)) // step
             extended.append((before, sizes.maximum(last * step + span - before - side, 0)))
         whole = tuple(extended)
     sliding.check_fit(op, window, sliding.padded_sides(x.shape[2:], whole))

@@ -62,7 +62,7 @@ def _simpler(script):
             earlier = [other.partition(" = ")[0] for other in lines if re.match(r"t\d+ = .*\bt\d", other)]
             changes = ["", *(f"{line.partition('(')[0]}({other})" for other in earlier if "," not in line)]
         else:
-            computed = re.search(r"\bt\d", expression)
+            computed = re.search(r"\bt\d", expression) and "selected" not in str(tensors[name].shape)
             changes = [f'{name} = feed(1, {tensors[name].shape}, "{tensors[name].dtype}")'] if computed else []
         for change in changes:
             yield _without_unused([*lines[:index], *filter(None, [change]), *lines[index + 1 :]])

@@ -1,6 +1,7 @@
 """The Hypothesis strategy for scripts: each line applies a random function to earlier tensors."""
 
 import contextlib
+import copy
 import itertools
 import math
 
@@ -8,13 +9,14 @@ import hypothesis
 from hypothesis import strategies as st
 
 import basalt_compile as bc
-from basalt_compile.graph import walk
+from basalt_compile.graph import sizes, walk
 from basalt_compile.ops import reference
 from tests.differential.scripts import Build
 
 # Just below, at and above the lanes and tiles of every target.
 EDGES = (3, 17, 2, 8, 1, 5, 16, 4, 7, 9, 6, 12, 13, 15, 24, 25, 31, 32, 33, 48, 49, 63, 64, 65, 130, 512, 4100)
 OTHER_DTYPES = ("float64", "int32", "int64", "bool", "float16", "uint8", "int8", "int16", "uint16", "uint32", "uint64")
+OTHER_DTYPES += ("bfloat16", "float16")
 MAX_ELEMENTS = 140_000
 MAX_PRODUCTS = 4_000_000
 UNARY = (
@@ -41,10 +43,16 @@ class Writer:
     def __init__(self, draw):
         self.draw, self.build, self.lines, self.tensors = draw, Build(), [], {}
         self.special = self.chance(5)
-        self.dimensions = []
+        self.dimensions, self.masked, self.versions = [], None, {}
         for name in "nm"[: self.pick([0, 1, 2, 1])]:
             self.emit(f'{name} = dimension("{name}", {self.pick(self.first_sizes)}, {self.pick(self.second_sizes)})')
             self.dimensions.append(self.build.names[name])
+
+    def select(self):
+        """Add a dimension that depends on data."""
+        self.masked = self.size(130) or 3
+        self.emit(f"selected = selection({len(self.lines)}, {self.masked})")
+        self.dimensions += [self.build.names["selected"]] * 2
 
     def pick(self, options):
         return options[self.draw(st.integers(0, len(options) - 1))]
@@ -75,6 +83,15 @@ class Writer:
     def leaf(self, shape, dtype=None):
         if self.count(shape) > MAX_ELEMENTS:
             raise bc.ShapeError("too large")
+        for axis, size in enumerate(shape):
+            if sizes.found_in(size):  # no input has such a size, so it is cut from a longer one
+                masks = size == self.build.names["selected"]
+                whole = self.leaf(
+                    (*shape[:axis], self.masked if masks else self.count([size]), *shape[axis + 1 :]), dtype
+                )
+                return self.define(
+                    f"chosen({whole}, {axis}, selected)" if masks else f"bc.take({whole}, bc.arange({size}), {axis})"
+                )
         fixed = all(isinstance(size, int) for size in shape)
         kind = self.pick(["feed", "parameter", "state", "feed", "constant"]) if fixed else "feed"
         dtype = dtype or (self.pick(OTHER_DTYPES) if self.chance(5) else "float32")
@@ -220,11 +237,12 @@ class Writer:
 
     def layer(self):
         x, shape = self.operand(range(2, 5))
-        form = self.pick(range(3))
-        if form == 0:
+        if self.chance(2):
             return f"bc.layer_norm({x}, {self.like(shape[-1:])}, {self.like(shape[-1:])})"
-        if form == 1:
-            return f"bc.cross_entropy({x}, {self.leaf(shape[:-1], 'int64')} % ({shape[-1]}))"
+        return f"bc.cross_entropy({x}, {self.leaf(shape[:-1], 'int64')} % ({shape[-1]}))"
+
+    def attend(self):
+        x, shape = self.operand(range(2, 5))
         if self.count((*shape[:-1], shape[-2])) > MAX_ELEMENTS:
             raise bc.ShapeError("too large")
         shared = (*shape[:-3], 1, *shape[-2:]) if len(shape) > 2 and self.chance(3) else shape
@@ -233,13 +251,32 @@ class Writer:
         options = f"causal={self.chance(2)}, mask={mask and self.leaf(scores, mask)}"
         return f"bc.attention({x}, {self.like(shared)}, {self.like(shared)}, {options})"
 
+    def overwrite(self):
+        """Part of a state, which may have been written before. Later lines read both its old and its new values."""
+        states = list(self.versions)
+        if not states or self.chance(3):
+            shape = tuple(self.pick([5, 17, 8, 33, 64]) for _ in range(self.pick([2, 1, 3])))
+            dtype = self.pick(["float32", "float32", "int32", "float16", "bfloat16"])
+            states = [self.define(f'state({len(self.lines)}, {shape}, "{dtype}")')]
+            self.versions[states[0]] = [states[0]]
+        x = self.versions[state := self.pick(states)][-1]
+        shape, dtype = self.tensors[x]._node.shape, self.tensors[x].dtype.name
+        axis = self.axis(shape)
+        indices = f"{self.leaf([self.size(9) for _ in range(self.pick([1, 0]))], 'int64')} % {shape[axis]}"
+        items = [indices, "1:4", indices, "-1", "::2", "::-1", *(f":{size}" for size in self.dimensions)]
+        key = ", ".join([*(self.pick([":", ":", "0", "1:"]) for _ in range(axis)), self.pick(items)])
+        part = eval(f"{x}[{key}]", self.build.names)._node.shape
+        values = self.pick([f'{self.like(part, dtype)}.astype("{dtype}")', "2", f"{x}[{key}] * 2"])
+        self.versions[state].append(f"t{len(self.lines)}")
+        return f"{x}.at[{key}].{self.pick(['set', 'add'])}({values})"
+
     def attempt(self, write):
         """Add a line, and the leaves that it needs; or nothing, if the function refuses these operands."""
-        lines, tensors = list(self.lines), dict(self.tensors)
+        lines, tensors, versions = list(self.lines), dict(self.tensors), copy.deepcopy(self.versions)
         try:
             write()
-        except (bc.ShapeError, bc.ParameterError):
-            self.lines, self.tensors = lines, tensors
+        except (bc.ShapeError, bc.ParameterError, NameError):  # the last is for a size too long to be spelled
+            self.lines, self.tensors, self.versions = lines, tensors, versions
 
     def finish(self):
         names = list(self.tensors)
@@ -250,15 +287,20 @@ class Writer:
             alike = [
                 name for name in reversed(names) if self.tensors[name]._node.shape == self.tensors[state]._node.shape
             ]
-            self.emit(f"update({state}, {self.pick(alike)})")
+            self.emit(f"update({state}, {self.versions[state][-1] if state in self.versions else self.pick(alike)})")
         if self.tensors[names[-1]].dtype.kind == "f" and self.chance(2):
-            self.emit(f"gradients({names[-1]})")
+            last, shape = names[-1], self.tensors[names[-1]]._node.shape
+            if any(map(sizes.found_in, shape)):
+                self.attempt(lambda: self.emit(f"gradients(({last} * {self.leaf(shape, 'float32')}).sum())"))
+            else:
+                self.emit(f"gradients({last})")
         return "\n".join(self.lines)
 
 
 STEPS = (
     *("binary", "unary", "reduce", "matmul", "transpose", "reshape", "slice", "binary", "along_axis", "concatenate"),
     *("pad", "cast", "repeat", "take", "convolve", "pool", "layer", "unary", "binary", "reduce", "matmul"),
+    *("overwrite", "attend"),
 )
 
 
@@ -281,6 +323,8 @@ def is_valid(script):
 @st.composite
 def scripts(draw):
     writer = Writer(draw)
+    if writer.chance(4):
+        writer.select()
     with contextlib.suppress(bc.ShapeError):
         writer.fresh(writer.pick([2, 3, 1, 2, 4, 2, 3, 0]))
     for _ in range(writer.pick([4, 6, 3, 8, 5, 11])):

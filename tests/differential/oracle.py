@@ -69,7 +69,8 @@ def _noisy(node, operands, rng):
         operands = [_shaken(x, x, rng) for x in operands]
     value = scale = reference.apply(node, operands, {})
     if name == "normalize" and np.isinf(np.sum(operands[0] * operands[0], where=np.isfinite(operands[0]))):
-        return value * np.nan  # the squares overflow, which the reference's float64 hides
+        # The squares overflow, which the reference's float64 hides, and C divides by infinity.
+        return value * value.dtype.type(rng.choice([0, np.nan]))
     if name == "softmax":  # a zero that is an underflow is rounded, not exact
         underflows = (value == 0) & (node.op.reference(operands[0].astype(np.float64), **node.attrs) > 0)
         scale = np.where(underflows, np.finfo(node.dtype).smallest_subnormal, value)

@@ -2,7 +2,8 @@
 
 n = dimension("n", 5, 0)               # its size in the first call and in the second
 x0 = feed(0, (n, 17), "float32")       # or constant, parameter, state; the number seeds the data
-t1 = bc.softmax(x0)
+selected = selection(1, n)             # how many of a random mask are true, which each call finds out
+t1 = bc.softmax(chosen(x0, 0, selected))
 output(t1)                             # or gradients(t1), or update(a state, t1)
 """
 
@@ -43,7 +44,9 @@ class Build:
         self.prefix, self.call = prefix, call
         self.sizes, self.leaves, self.outputs, self.updates = {}, [], [], {}
         self.names = {"bc": bc, "np": np, "ops": ops, "lift": lift, "max": sizes.maximum}
-        self.names |= {name: getattr(self, name) for name in ("dimension", "output", "gradients", "update")}
+        self.names |= {
+            name: getattr(self, name) for name in ("dimension", "selection", "chosen", "output", "gradients", "update")
+        }
         self.names |= {kind: lambda *args, kind=kind, **more: self.leaf(kind, *args, **more) for kind in LEAVES}
         self.names |= QUANTISING
         self.run(script)
@@ -56,6 +59,18 @@ class Build:
         size = sizes.named(self.prefix + name) if self.call is None else lengths[self.call]
         self.leaf("feed", 0, (size,), "bool")
         return size
+
+    def selection(self, seed, length):
+        self.mask, data = self.leaf("feed", seed, (length,), "bool"), self.leaves[-1][2]
+        if self.call is not None:
+            self.mask = np.flatnonzero(data(self.call))
+            return len(self.mask)
+        (size,) = bc.nonzero(self.mask)[0]._node.shape
+        self.sizes[size.name] = [int(data(call).sum()) for call in (0, 1)]
+        return size
+
+    def chosen(self, tensor, axis, size):
+        return tensor[(*[slice(None)] * axis, self.mask)]
 
     def dims(self, call):
         return {name: lengths[call] for name, lengths in self.sizes.items()}
@@ -77,7 +92,7 @@ class Build:
 
     def gradients(self, tensor, only=slice(None)):
         wrt = [leaf for kind, leaf, _ in self.leaves if kind != "constant" and leaf.dtype.kind == "f"][only]
-        incoming = self.leaf("feed", 99, tensor.shape, tensor.dtype)
+        incoming = self.leaf("feed", 99, tensor._node.shape, tensor.dtype)
         self.outputs += bc.grad((tensor * incoming).sum(), wrt)
 
     def update(self, variable, tensor):

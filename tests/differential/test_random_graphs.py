@@ -3,6 +3,7 @@
 BASALT_RANDOM_GRAPHS=5000 is the long mode, and BASALT_RANDOM_SEED=1000 gives other graphs.
 """
 
+import functools
 import os
 import random
 
@@ -28,6 +29,11 @@ def options_for(seed):
     return {"target": list(TARGETS)[(seed + seed // 4) % len(TARGETS)], "skipped": skipped, "threads": 1 + seed % 5 % 3}
 
 
+@functools.cache
+def graphs_for(seed):
+    return draw_scripts(seed, GRAPHS_PER_FUNCTION)
+
+
 def check(scripts, options):
     reports = ["\n".join(shrunk(script, fault, **options)) for script, fault in faults(scripts, **options).items()]
     if reports:
@@ -36,7 +42,13 @@ def check(scripts, options):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graphs_match_their_references(seed):
-    check(draw_scripts(seed, GRAPHS_PER_FUNCTION), options_for(seed))
+    check(graphs_for(seed), options_for(seed))
+
+
+def test_the_graphs_have_every_kind_of_thing():
+    drawn = "\n".join(script for seed in SEEDS[:8] for script in graphs_for(seed))
+    kinds = ("chosen(", "].set(", "].add(", "bc.attention(", '"float16"', '"bfloat16"', '"int8"', "bc.conv2d(")
+    assert [kind for kind in kinds if kind not in drawn] == []
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])

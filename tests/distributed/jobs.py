@@ -106,7 +106,8 @@ def recover():
 
     summed = bc.cross_entropy(net(x), labels, reduction="sum")
     mean = bc.cross_entropy(net(x), labels)
-    for loss, cause in [(summed, "their sum"), (mean + summed * 0.5, "their sum"), (mean.sqrt(), "ends in sqrt")]:
+    refused = [(summed, "their sum"), (mean + summed * 0.5, "their sum"), (mean.sqrt(), "ends in sqrt")]
+    for loss, cause in [*refused, (net(x)[labels > 0].mean(), "depends on data")]:
         with pytest.raises(bc.ParameterError, match=cause):
             distributed.data_parallel([x, labels], loss, optimizer=step.optimizer)
     other = bc.parameter(np.ones(6 if RANK else 1))
