@@ -327,7 +327,7 @@ class Module:
         if len(loads) == 1:
             return [self.source()]
         contents: list[set[Helper | str]] = [set() for _ in loads]
-        needs = [{kernel.name, kernel.plan.header, *kernel.plan.helpers} & efforts.keys() for kernel in kernels]
+        needs = [efforts.keys() & {kernel.name, kernel.plan.header, *kernel.plan.helpers} for kernel in kernels]
         for needed in sorted(needs, key=lambda needed: -sum(map(efforts.__getitem__, needed))):
             added = [sum(map(efforts.__getitem__, needed - content)) for content in contents]
             index = min(range(len(loads)), key=lambda index: loads[index] + SHARING_WEIGHT * added[index])

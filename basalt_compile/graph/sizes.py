@@ -218,7 +218,8 @@ def named(name: str) -> Symbolic:
 
 def product(sizes: Iterable[Size]) -> Size:
     """The product of sizes; 1 for none."""
-    number, rest = 1, None
+    number = 1
+    rest: Size | None = None
     for size in sizes:
         if isinstance(size, Symbolic):
             rest = size if rest is None else rest * size

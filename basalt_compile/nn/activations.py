@@ -68,7 +68,7 @@ class LeakyReLU(Module):
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         if not isinstance(negative_slope, numbers.Real) or not math.isfinite(negative_slope):
             raise ParameterError(f"LeakyReLU: negative_slope must be a finite number, not {negative_slope!r}")
-        self.negative_slope = negative_slope
+        self.negative_slope: float = negative_slope
 
     def forward(self, x: Tensor) -> Any:
         """Apply the activation."""

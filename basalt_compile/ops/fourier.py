@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from basalt_compile.graph import dtypes, sizes, walk
 from basalt_compile.graph.dtypes import DType
@@ -70,18 +70,19 @@ def _outer(rows: Size, columns: Size) -> Node:
     return views.expand_dims(leaves.iota(rows), 1) * leaves.iota(columns)
 
 
-def _times(z: Node, real: Node, imaginary: Node, axis: int) -> Node:
+def _times(z: Node, factor: Iterable[Node], axis: int) -> Node:
     """A product of complex numbers. `z` has its parts along `axis`, where the factor's parts have an axis of 1."""
+    real, imaginary = factor
     if z.shape[axis] == 1:
         return z * assembly.concatenate([real, imaginary], axis)
     return z * real + views.flip(z, axis) * assembly.concatenate([-imaginary, imaginary], axis)
 
 
-def _matrix(radix: Size, given: tuple[Size, Size], wanted: tuple[Size, Size], sign: int, dtype: DType) -> Node:
+def _matrix(radix: Size, given: tuple[Size, Size], wanted: tuple[int, Size], sign: int, dtype: DType) -> Node:
     """A whole transform as [parts, points, parts, points], from so many of each to so many."""
     real, imaginary = _roots(_outer(given[1], wanted[1]), radix, sign, dtype)
     blocks = [[real, imaginary], [-imaginary, real]]
-    return _table(assembly.stack([assembly.stack(row[: int(wanted[0])], 1) for row in blocks[: int(given[0])]]))
+    return _table(assembly.stack([assembly.stack(row[: wanted[0]], 1) for row in blocks[: 1 if given[0] == 1 else 2]]))
 
 
 def _in_stages(x: Node, radices: Sequence[Size], sign: int, wanted: tuple[int, Size]) -> Node:
@@ -98,7 +99,7 @@ def _in_stages(x: Node, radices: Sequence[Size], sign: int, wanted: tuple[int, S
         earlier, rest = sizes.product(radices[: stage - 2]), sizes.product(radices[stage:])
         powers, done = views.expand_dims(_outer(radix * rest, last), (1, 3)), last * earlier
         twiddles = map(_table, _roots(powers, last * radix * rest, sign, x.dtype))
-        y = _times(views.reshape(y, (rows, radix * rest, 2, last, earlier)), *twiddles, axis=-3)
+        y = _times(views.reshape(y, (rows, radix * rest, 2, last, earlier)), twiddles, axis=-3)
         y = views.transpose(views.reshape(y, (rows, radix, rest, 2, done)), (0, 2, 1, 3, 4))
         results = (2, radix) if stage < len(radices) else (wanted[0], (wanted[1] + done - 1) // done)
         matrix = _table(views.transpose(_matrix(radix, (2, radix), results, sign, x.dtype), (2, 3, 1, 0)))
@@ -111,7 +112,7 @@ def _by_convolution(x: Node, length: Size, sign: int, wanted: tuple[int, Size]) 
     radices: Sequence[Size]
     if isinstance(length, int):
         step = 1 << max(length.bit_length() - 4, 0)
-        radices = _radices(sizes.ceil_divide(2 * length, step) * step) or ()
+        radices = _radices(2 * length + -2 * length % step) or ()
     else:
         radices = (*NAMED_RADICES, sizes.ceil_divide(2 * length, math.prod(NAMED_RADICES)))
     period = sizes.product(radices)
@@ -121,10 +122,10 @@ def _by_convolution(x: Node, length: Size, sign: int, wanted: tuple[int, Size]) 
 
     lags = arithmetic.minimum(leaves.iota(period), period - leaves.iota(period))
     response = _table(_in_stages(assembly.stack(chirp(lags, -sign), 1), radices, -1, (2, period)) / period)
-    real, imaginary = (views.slice_axis(response, 1, part, 1) for part in (0, 1))
-    spectrum = _in_stages(_times(x, *chirp(leaves.iota(x.shape[2]), sign), axis=-2), radices, -1, (2, period))
-    convolved = _in_stages(_times(spectrum, real, imaginary, axis=-2), radices, 1, (2, wanted[1]))
-    return views.slice_axis(_times(convolved, *chirp(leaves.iota(wanted[1]), sign), axis=-2), 1, 0, wanted[0])
+    gains = [views.slice_axis(response, 1, part, 1) for part in (0, 1)]
+    spectrum = _in_stages(_times(x, chirp(leaves.iota(x.shape[2]), sign), axis=-2), radices, -1, (2, period))
+    convolved = _in_stages(_times(spectrum, gains, axis=-2), radices, 1, (2, wanted[1]))
+    return views.slice_axis(_times(convolved, chirp(leaves.iota(wanted[1]), sign), axis=-2), 1, 0, wanted[0])
 
 
 def _is_mirrored(points: Size, length: Size) -> Node:

@@ -60,6 +60,6 @@ def updated(x: Node, key: Any, values: Any, combine: str) -> Node:
     values = views.broadcast_to(values, old.shape)
     root = leaves.placeholder("storage", x.shape, x.dtype)
     if combine == "add" and slicing.getitem(root, key).op is GATHER:  # an index may be repeated
-        values = indexing.scatter(*old.inputs, values, old.attrs["axis"], combine)
+        values = indexing.scatter(old.inputs[0], old.inputs[1], values, old.attrs["axis"], combine)
         return written(x, lambda whole: slicing.getitem(whole, key).inputs[0], values)
     return written(x, lambda whole: slicing.getitem(whole, key), old + values if combine == "add" else values)

@@ -58,7 +58,8 @@ def _walk(access: Access) -> tuple[Node, Layout]:
 
 def _last_write(node: Node, accesses: Accesses) -> _Write | None:
     if node.op is SCATTER:
-        return _Write(node.inputs[0], lambda x: x, node, *node.inputs[1:], **node.attrs)
+        before, indices, values = node.inputs
+        return _Write(before, lambda x: x, node, indices, values, **node.attrs)
     if node.op is CONCATENATE:
         return _replaced_slice(node, accesses)
     if not unviewing(node, node) or not (inner := _last_write(node.inputs[0], accesses)):

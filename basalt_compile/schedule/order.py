@@ -70,7 +70,7 @@ def order_updates(groups: Sequence[Group], updates: Mapping[Node, Node], checks:
     checkers = [group for node in (*checks, *undoing.values()) for group in writers[node]]
 
     def order(variable: Node) -> bool:
-        added = []
+        added: list[tuple[Group, Group]] = []
         for old, new in itertools.pairwise(versions[variable]):
             own = writers[new]
             earlier = [group for group in readers[old] if own != [group]]

@@ -18,7 +18,7 @@ Input: TypeAlias = str | Sequence[str] | EllipsisType
 def checked(inputs: Any) -> list[Input]:
     """The inputs as plain lists, whichever iterables of names they were."""
     try:
-        listed = [each if each is ... or isinstance(each, str) else list(each) for each in inputs]
+        listed: list[Input] = [each if each is ... or isinstance(each, str) else list(each) for each in inputs]
     except TypeError:
         listed = []
     if isinstance(inputs, str) or not listed or [] in listed or listed.count(...) > 1:

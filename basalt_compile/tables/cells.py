@@ -24,7 +24,7 @@ MARKS = ".,"
 LONGEST_INTEGER = 20  # characters, in 64 bits
 _NUMBERS = {
     mark: re.compile(rf"[-+]?(\d*|[1-9]\d?\d?([{other} '’])\d{{3}}(\2\d{{3}})*)([{mark}]\d*)?(e[-+]?\d+)?")
-    for mark, other in (MARKS, MARKS[::-1])
+    for mark, other in zip(MARKS, reversed(MARKS), strict=True)
 }
 _PLAIN = {mark: re.compile(rf"[-+0-9eE{mark}]*") for mark in MARKS}
 
@@ -115,7 +115,7 @@ def numbers(columns: Sequence[Cells], decimal: str | None, separator: str) -> li
     if not whole:
         _refuse(columns, {mark: reading for mark, reading in readings.items() if isinstance(reading, tuple)})
     for column, first, last in zip(columns, whole[0], whole[-1], strict=True):
-        differing = [column.texts[row] for row in np.flatnonzero((first != last) & ~np.isnan(first))]
+        differing = [column.texts[row] for row in np.flatnonzero((first != last) & ~np.isnan(first)).tolist()]
         # Where commas part the fields, a point is the decimal mark unless something speaks against it.
         if differing and (separator != "," or "," in "".join(differing) or _suggests_thousands(column)):
             point, comma = (number(differing[0], mark) for mark in MARKS)

@@ -20,7 +20,7 @@ ATTENTION_RANK = 4  # from which operands may be attention's scores and a mask
 
 def _joint(names: Iterable[str]) -> Size:
     """The largest of some named dimensions, but 0 if one is. As a quotient, it is a single term in other sizes."""
-    each = [sizes.named(name) for name in sorted(names)]
+    each: list[Size] = [sizes.named(name) for name in sorted(names)]
     if len(each) == 1:
         return each[0]
     present = sizes.product(1 - 1 // (size + 1) for size in each)

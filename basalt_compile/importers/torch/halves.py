@@ -52,7 +52,7 @@ class Halves:
         forward = walk.ordered(outputs)
         # What the forward function finds out, the backward one is told, as the length of an array with no elements.
         found = walk.found_sizes(forward)
-        self._dims = {name: sizes.named(f"found_{index}") for index, name in enumerate(found)}
+        self._dims: dict[str, sizes.Size] = {name: sizes.named(f"found_{index}") for index, name in enumerate(found)}
         self._counts = {name.source for name in found}
         self._seeds = [leaves.placeholder("seed", y.shape, y.dtype) for y in outputs]
         self.seeds = [self._stand_in(f"gradient_{index}", y) for index, y in enumerate(outputs)]

@@ -174,7 +174,7 @@ class Symbols(dict[Any, Any]):
     def learn(self, tensor: torch.Tensor, node: Node) -> None:
         """Take such sizes from the tensor's node."""
         for axis in self.unknown_axes(tensor):
-            if (symbol := tensor.shape[axis].node.expr).is_Symbol:  # type: ignore[attr-defined]
+            if (symbol := tensor.shape[axis].node.expr).is_Symbol:
                 self[symbol] = node.shape[axis]
 
     def node_type(self, tensor: torch.Tensor) -> tuple[Shape, DType]:

@@ -53,7 +53,7 @@ def _mel_weights(call: Call, *settings: Node) -> Node:
     bands, length, rate, lowest, highest = (known.array(x, "each of its inputs").item() for x in settings)
     if min(bands, length, rate) < 1 or not 0 <= lowest <= highest <= rate / 2:
         raise ParameterError("its counts must be positive, and its edges in order, between 0 and half the sample rate")
-    mels = np.linspace(*np.log1p(np.array([lowest, highest]) / 700), bands + 2, endpoint=False)
+    mels = np.linspace(np.log1p(lowest / 700), np.log1p(highest / 700), bands + 2, endpoint=False)
     corners = (length + 1) * 700 * np.expm1(mels) // rate
     left, middle, right, places = corners[:-2], corners[1:-1], corners[2:], np.arange(length // 2 + 1)[:, None]
     slopes = 1 + (places - middle) / np.maximum(middle - left, 1), 1 - (places - middle) / np.maximum(right - middle, 1)
