@@ -45,7 +45,7 @@ def is_real(dtype: DType) -> bool:
 
 def float_limits(dtype: DType) -> Any:
     """`np.finfo`, which not every release of NumPy has for bfloat16."""
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return ml_dtypes.finfo(dtype)
 
 
 def as_dtype(value: Any) -> DType:
