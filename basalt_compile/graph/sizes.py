@@ -397,12 +397,6 @@ def is_single(size: Size) -> bool:
     return all(evaluate(size, values) == 1 for values in trials)
 
 
-def reaches(size: Size, least: int) -> Size:
-    """1 where size ≥ least, and otherwise 0. It is simply 1 if a batch of one is enough: use it only for speed."""
-    # The size appears once, so that an export's interval arithmetic can tell that this is at most 1.
-    return 1 if smallest(size) >= least else 1 - 1 // (1 + size // least)
-
-
 def atoms_in(size: Size) -> list[Atom]:
     """The variables of the polynomial, but not those within them."""
     return list(dict.fromkeys(atom for monomial, _ in _terms(size) for atom in monomial))
