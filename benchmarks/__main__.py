@@ -19,12 +19,15 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 PEERS = ("torch", "jax", "onnxruntime", "openvino", "scikit-learn")
 
 
-def machine():
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+def software():
     compiler = run_compiler([*toolchain().command, "--version"]).splitlines()[0]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PEERS)
-    hardware = f"{usable_cpus()} cores of {cpu[1] if cpu else platform.machine()} ({toolchain().native_target.name})"
-    return f"Measured on {hardware}, with {compiler} and Python {platform.python_version()}, against {versions}.\n"
+    return f"Measured with {compiler} and Python {platform.python_version()}, against {versions}.\n"
+
+
+def hardware():
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"On {usable_cpus()} cores of {cpu[1] if cpu else platform.machine()} ({toolchain().native_target.name}).\n"
 
 
 def output_of(arguments):
@@ -51,9 +54,9 @@ def main():
     sections = dict(re.findall(r"<!-- (\w+): (.*) -->", PAGE.read_text(encoding="utf-8")))
     if unknown := set(sys.argv[1:]) - set(sections):
         sys.exit(f"there is no section {unknown.pop()!r}: choose from {', '.join(sections)}")
-    write("machine", machine())
+    write("software", software())
     for section in sys.argv[1:] or sections:
-        write(section, output_of(sections[section]))
+        write(section, f"{output_of(sections[section])}\n{hardware()}")
 
 
 if __name__ == "__main__":
