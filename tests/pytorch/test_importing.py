@@ -12,7 +12,7 @@ def test_one_error_lists_each_unknown_operator_with_its_line():
     def forward(_, x):
         unused = torch.linalg.qr(x)  # noqa: F841
         values = torch.linalg.svdvals(x)
-        found = torch.histc(values)
+        found = torch.special.bessel_y0(values)
         return torch.special.airy_ai(found.float()).sum()
 
     with pytest.raises(bc.UnsupportedError) as caught:
@@ -20,7 +20,7 @@ def test_one_error_lists_each_unknown_operator_with_its_line():
     lines, first = str(caught.value).splitlines()[1:], forward.__code__.co_firstlineno
     assert [line.split()[:3] for line in lines] == [
         [f"aten.{name}", "at", f"{__file__}:{first + offset}"]
-        for name, offset in (("linalg_svdvals", 2), ("histc", 3), ("special_airy_ai", 4))
+        for name, offset in (("linalg_svdvals", 2), ("special_bessel_y0", 3), ("special_airy_ai", 4))
     ]
 
 
