@@ -156,7 +156,9 @@ def on_integers(m):
     a, b = m.input(20, low=-50, high=50, dtype="int32"), m.input(20, low=1, high=7, dtype="int32")
     names = ("DIV", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT")
     total = m.op("ADD", a, b, like=a, options=options("Add", fusedActivationFunction=RELU6))
-    return [total, m.op("MEAN", a, m.integers([0]), like=a), *(m.op(name, a, b, like=a) for name in names)]
+    large = m.input(6, 3, low=-2e9, high=2e9, dtype="int32")  # beyond float32's integers, with sums beyond int32
+    means = [m.op("MEAN", x, m.integers([-1]), like=a) for x in (a, large)]
+    return [total, *means, *(m.op(name, a, b, like=a) for name in names)]
 
 
 def on_truths(m):

@@ -10,6 +10,7 @@ from basalt_compile.errors import ParameterError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common import broadcasting
+from basalt_compile.importers.common.division import quotient
 from basalt_compile.importers.onnx import small, tensors
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
@@ -84,9 +85,7 @@ def _direct(call: Call, *inputs: Node) -> Node:
 
 @converter("Div")
 def _divide(call: Call, a: Node, b: Node) -> Node:
-    """Integers are divided towards zero."""
-    a, b = _together(call, a, b)
-    return a / b if dtypes.is_float(a.dtype) else arithmetic.floor_divide(a - arithmetic.fmod(a, b), b)
+    return quotient(*_together(call, a, b))
 
 
 @converter("Mod")

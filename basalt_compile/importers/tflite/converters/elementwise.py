@@ -8,8 +8,8 @@ from collections.abc import Callable
 import tflite
 
 from basalt_compile.errors import UnsupportedError
-from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
+from basalt_compile.importers.common.division import quotient
 from basalt_compile.importers.tflite import coding
 from basalt_compile.importers.tflite.registry import converter
 from basalt_compile.importers.tflite.scope import Call
@@ -24,11 +24,6 @@ BOUNDS = {
     "RELU_N1_TO_1": (-1, 1),
     "RELU_0_TO_1": (0, 1),
 }
-
-
-def _divide(a: Node, b: Node) -> Node:
-    """Integers are rounded towards zero."""
-    return a / b if dtypes.is_float(a.dtype) else arithmetic.floor_divide(a - arithmetic.fmod(a, b), b)
 
 
 UNARY: dict[str, Callable[[Node], Node]] = {
@@ -58,7 +53,7 @@ BINARY: dict[str, Callable[[Node, Node], Node]] = {
     "ADD": arithmetic.add,
     "ATAN2": transcendental.arctan2,
     "BITWISE_XOR": lambda a, b: a ^ b,
-    "DIV": _divide,
+    "DIV": quotient,
     "EQUAL": arithmetic.equal,
     "FLOOR_DIV": arithmetic.floor_divide,
     "FLOOR_MOD": arithmetic.remainder,

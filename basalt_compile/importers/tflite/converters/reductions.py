@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from basalt_compile.errors import ShapeError
-from basalt_compile.graph import dtypes, shapes
+from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common import known
+from basalt_compile.importers.common.division import quotient
 from basalt_compile.importers.tflite.converters.elementwise import activated
 from basalt_compile.importers.tflite.registry import converter
 from basalt_compile.importers.tflite.scope import Call
-from basalt_compile.ops import activations, arithmetic, assembly, indexing, reductions, views
+from basalt_compile.ops import activations, arithmetic, assembly, indexing, leaves, reductions, views
 from basalt_compile.ops.elementwise import cast
 from basalt_compile.ops.transcendental import sqrt
 
 SMALLEST_NORM = 1e-6
+
+
+def _mean(x: Node, axes: Sequence[int], keepdims: bool) -> Node:
+    """Integers are added up in 64 bits, and their mean is rounded towards zero."""
+    if dtypes.is_float(x.dtype):
+        return reductions.mean(x, axes, keepdims=keepdims)
+    total = reductions.sum(x, axes, keepdims=keepdims)
+    return quotient(total, leaves.scalar(sizes.product(x.shape[axis] for axis in axes), total.dtype))
+
+
 REDUCTIONS: dict[str, Callable[..., Node]] = {
-    "MEAN": reductions.mean,
+    "MEAN": _mean,
     "REDUCE_ALL": reductions.all,
     "REDUCE_ANY": reductions.any,
     "REDUCE_MAX": reductions.max,

@@ -12,6 +12,7 @@ from basalt_compile.errors import UnsupportedError
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
+from basalt_compile.importers.common.division import quotient
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
 from basalt_compile.importers.torch.symbols import dtype_of
 from basalt_compile.ops import activations, arithmetic, bits, effects, leaves, reductions, transcendental
@@ -177,9 +178,7 @@ def _divide(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Nod
         return arithmetic.floor_divide(x, y)
     if rounding_mode is None:
         return x / y
-    return (
-        arithmetic.trunc(x / y) if dtypes.is_float(x.dtype) else arithmetic.floor_divide(x - arithmetic.fmod(x, y), y)
-    )
+    return arithmetic.trunc(x / y) if dtypes.is_float(x.dtype) else quotient(x, y)
 
 
 @converter("round")
