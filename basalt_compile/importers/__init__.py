@@ -5,16 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from basalt_compile.errors import import_extra
 from basalt_compile.frontend.graph import Graph
+from basalt_compile.importers.common.trainable import as_choice
 
 __all__ = ["copy_to_torch", "from_onnx", "from_tflite", "from_torch"]
-
-
-def _chosen(trainable: Any) -> bool | Sequence[str]:
-    return bool(trainable) if isinstance(trainable, np.bool_) else trainable
 
 
 def from_onnx(
@@ -32,7 +27,7 @@ def from_onnx(
     import_extra("onnx", "onnx")
     from basalt_compile.importers.onnx import loading, model
 
-    return model.convert(loading.load(path_or_proto), dims or {}, constants or {}, _chosen(trainable))
+    return model.convert(loading.load(path_or_proto), dims or {}, constants or {}, as_choice(trainable))
 
 
 def from_tflite(path: Any, *, dims: Mapping[str, int] | None = None, trainable: bool | Sequence[str] = False) -> Graph:
@@ -44,7 +39,7 @@ def from_tflite(path: Any, *, dims: Mapping[str, int] | None = None, trainable: 
     import_extra("tflite", "tflite")
     from basalt_compile.importers.tflite import model, reading
 
-    return model.convert(reading.read(path), dims or {}, _chosen(trainable))
+    return model.convert(reading.read(path), dims or {}, as_choice(trainable))
 
 
 def from_torch(
@@ -59,7 +54,7 @@ def from_torch(
     import_extra("torch", "torch")
     from basalt_compile.importers.torch import model
 
-    return model.convert(module, example_inputs, dynamic_shapes, _chosen(trainable))
+    return model.convert(module, example_inputs, dynamic_shapes, as_choice(trainable))
 
 
 def copy_to_torch(graph: Graph, module: Any) -> None:

@@ -252,8 +252,13 @@ def test_a_sparse_weight_with_wrong_indices_is_refused(indices):
         bc.from_onnx(sparse_adder([5], indices))
 
 
-def test_trainable_may_be_a_numpy_bool():
-    assert [len(bc.from_onnx(adder(), trainable=flag).parameters()) for flag in (np.True_, np.False_)] == [1, 0]
+def test_trainable_is_a_truth_or_names():
+    source = model("(float[2] x) => (float y) { t = Add(x, aa) y = Mul(t, b) }", aa=floats(1, 2), b=floats(3, 4))
+    for trainable, count in ((np.True_, 2), (np.False_, 0), (None, 0), ("aa", 1), (np.array(["aa", "b"]), 2)):
+        assert len(bc.from_onnx(source, trainable=trainable).parameters()) == count
+    for wrong in (1, [0.5]):
+        with pytest.raises(bc.ParameterError, match="trainable takes True, False or the names of weights"):
+            bc.from_onnx(source, trainable=wrong)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from basalt_compile.graph.dtypes import DType
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common.known import NotKnownError
 from basalt_compile.importers.common.names import check_names
+from basalt_compile.importers.common.trainable import is_mask
 from basalt_compile.importers.onnx import labels, loading, operators, small, tensors
 from basalt_compile.importers.onnx.scope import Scope, describe, initializers, needed
 from basalt_compile.ops import leaves, schemas
@@ -108,11 +109,11 @@ def _parameters(graph: onnx.GraphProto, trainable: bool | Sequence[str]) -> Iter
         fixed.update(n.input[0] for n in nodes if n.op_type == "Identity" and n.output[0] in fixed)
         names = [name for name, tensor in stored.items() if tensor.dims and name not in fixed]
     else:
-        names = [trainable] if isinstance(trainable, str) else list(trainable)
+        names = list(trainable)
         check_names(names, list(stored), "floating-point weight")
     for name in names:
         array = tensors.to_array(stored[name])
-        if trainable is not True or (np.abs(array) < dtypes.float_limits(array.dtype).max).all():
+        if trainable is not True or not is_mask(array):
             yield name, parameter(array, name, array.dtype)._node
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.leaves import parameter
@@ -13,6 +11,7 @@ from basalt_compile.frontend.tensor import derived
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common.names import check_names
+from basalt_compile.importers.common.trainable import is_mask
 from basalt_compile.importers.tflite import coding, registry
 from basalt_compile.importers.tflite.reading import Subgraph, Tensor, pick
 from basalt_compile.importers.tflite.scope import Conversion, Scope, describe
@@ -54,13 +53,12 @@ def _parameters(subgraphs: Sequence[Subgraph], trainable: bool | Sequence[str]) 
     read = (tensor for subgraph in subgraphs for operator in subgraph.operators for tensor in operator.inputs)
     stored = [x for x in dict.fromkeys(read) if x and "float" in x.kind and x.data and not x.is_variable]
     if isinstance(trainable, bool):
-        chosen = [x for x in stored if x.shape and (np.abs(x.array()) < dtypes.float_limits(x.dtype).max).all()]
+        chosen = [x for x in stored if x.shape and not is_mask(x.array())]
         if not chosen:
             raise ParameterError("the model has no floating-point weights to train: import its float version")
     else:
-        names = [trainable] if isinstance(trainable, str) else list(trainable)
-        check_names(names, [tensor.name for tensor in stored], "floating-point weight")
-        chosen = [tensor for tensor in stored if tensor.name in names]
+        check_names(trainable, [tensor.name for tensor in stored], "floating-point weight")
+        chosen = [tensor for tensor in stored if tensor.name in trainable]
     return {tensor: parameter(tensor.array(), tensor.name, dtypes.computing(tensor.dtype))._node for tensor in chosen}
 
 

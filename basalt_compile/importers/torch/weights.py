@@ -14,6 +14,7 @@ from basalt_compile.errors import ParameterError, ShapeError, UnsupportedError
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.frontend.leaves import parameter
 from basalt_compile.graph.node import Node
+from basalt_compile.importers.common.names import check_names
 from basalt_compile.importers.torch.memory import Missing, Value
 from basalt_compile.importers.torch.symbols import array_of, shared_tensor
 from basalt_compile.native.variable import read_all
@@ -49,13 +50,8 @@ class Weights:
         if isinstance(trainable, bool):
             names = [name for name in program.graph_signature.parameters if trainable and stored[name].requires_grad]
         else:
-            names = [trainable] if isinstance(trainable, str) else list(trainable)
-        allowed = [name for name, tensor in stored.items() if tensor.is_floating_point()]
-        if unknown := [name for name in names if name not in allowed]:
-            listed = ", ".join(map(repr, allowed[:20])) + (", ..." if len(allowed) > 20 else "")
-            raise ParameterError(
-                f"the model has no floating-point weight named {unknown[0]!r}: it has {listed or 'none'}"
-            )
+            names = list(trainable)
+        check_names(names, [name for name, x in stored.items() if x.is_floating_point()], "floating-point weight")
         self._trained = {_memory(stored[name]) for name in names}
         self._found: dict[Any, tuple[torch.Tensor, Value]] = {}
 
