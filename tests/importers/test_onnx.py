@@ -183,6 +183,19 @@ def test_trainable_takes_weights_but_not_statistics():
         bc.from_onnx(source, trainable=["gama"])
 
 
+@pytest.mark.parametrize(
+    ("node", "settings"),
+    [
+        ("OneHot(x, a, b)", {"a": floats(3), "b": floats(0, 1)}),
+        ("Pad(x, a, b)", {"a": [0, 0, 0, 0, 0, 1], "b": floats(2)}),
+        ("NonMaxSuppression(x, s, b, c, d)", {"b": [1], "c": floats(0.5), "d": floats(0.1)}),
+    ],
+)
+def test_trainable_leaves_settings_that_have_an_axis(node, settings):
+    source = model(f"(float[1, 1, 4] x, float[1, 1, 1] s) => (float y) {{ y = {node} }}", **settings)
+    assert not bc.from_onnx(source, trainable=True).parameters()
+
+
 def adder():
     return model("(float[300] x) => (float y) { y = Add(x, w) }", w=np.arange(300, dtype="f4"))
 
