@@ -49,6 +49,13 @@ def read_dimensions(inputs: Sequence[Node], shapes: Sequence[tuple[int, ...]]) -
     return dims
 
 
+def position_of_rows(inputs: Sequence[Node]) -> int | None:
+    """The input whose first axis counts a batch's rows: the first where that has a name, or else that has an axis."""
+    with_axes = [position for position, node in enumerate(inputs) if node.rank]
+    named = [position for position in with_axes if not isinstance(inputs[position].shape[0], int)]
+    return next(iter(named or with_axes), None)
+
+
 def check_outputs(arrays: Sequence[Any], wanted: Sequence[tuple[tuple[int, ...], DType]]) -> None:
     """Refuse arrays that cannot take a call's results."""
     if len(arrays) != len(wanted):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from basalt_compile.errors import ParameterError, ShapeError
+from basalt_compile.frontend import feeds
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.graph.shapes import as_integer
 
@@ -21,11 +22,6 @@ def _arguments(graph: Graph, value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return graph._in_order((), value)
     return graph._in_order(value if isinstance(value, tuple | list) else [value], {})
-
-
-def rows_in(batch: Sequence[Any]) -> int:
-    """How much a batch weighs in an average."""
-    return next((len(array) for array in batch if np.ndim(array)), 1)
 
 
 class Rows:
@@ -103,6 +99,7 @@ class Batches:
                 "object whose __iter__ starts anew"
             )
         self._source: Any = data
+        self._rows_at = feeds.position_of_rows(graph._input_nodes)
         self.count = len(data) if isinstance(data, Rows | Sequence) else None
         self.outline = str(data) if isinstance(data, Rows) else f"{self.count or 'its own'} batches"
 
@@ -112,6 +109,10 @@ class Batches:
         if isinstance(data, list):  # a bare array can be a batch only where there is one input
             return len(self._graph.inputs) > 1 and any(map(_is_array, data))
         return isinstance(data, Mapping) or _is_array(data)
+
+    def rows_in(self, batch: Sequence[Any]) -> int:
+        """How much a batch weighs in an average."""
+        return 1 if self._rows_at is None else len(batch[self._rows_at])
 
     def state_dict(self) -> dict[str, Any]:
         """What decides the next pass, if the data tells."""

@@ -14,7 +14,7 @@ from basalt_compile.errors import ParameterError
 from basalt_compile.frontend.function import Function
 from basalt_compile.frontend.graph import Graph
 from basalt_compile.optim.settings import count, one_of, within
-from basalt_compile.training.batching import Batches, rows_in
+from basalt_compile.training.batching import Batches
 from basalt_compile.training.team import team_of
 
 
@@ -83,7 +83,7 @@ class Validation:
             return {}
         own, whole = Means(), Means()
         for batch in self._batches:
-            own.add(numbers_in(self._function(*batch), range(len(self.names))), rows_in(batch))
+            own.add(numbers_in(self._function(*batch), range(len(self.names))), self._batches.rows_in(batch))
         for means in self._team.gathered(own):
             if means.rows:
                 whole.add(means.values, means.rows)

@@ -14,7 +14,7 @@ from basalt_compile.frontend.step import groups_of
 from basalt_compile.graph.dtypes import Array
 from basalt_compile.native.variable import read_all, write_all
 from basalt_compile.storage import values
-from basalt_compile.training.batching import Batches, rows_in
+from basalt_compile.training.batching import Batches
 from basalt_compile.training.checkpoints import Checkpoint, learned, random_keys
 from basalt_compile.training.history import History
 from basalt_compile.training.interrupts import Shield
@@ -72,7 +72,7 @@ class Run:
             elif batch is None:
                 return None
             else:
-                results, rows = self.step(*batch), rows_in(batch)
+                results, rows = self.step(*batch), self.data.rows_in(batch)
             numbers = numbers_in(results, self._outputs.values())
             if not math.isfinite(numbers[0]):
                 raise GraphError(

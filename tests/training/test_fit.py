@@ -41,6 +41,14 @@ def test_every_form_of_data_gives_the_mean_loss_of_a_row(data):
     assert bc.fit(step, data, epochs=2, batch_size=3)["loss"] == pytest.approx([step(X, Y).item()] * 2)
 
 
+def test_a_batch_weighs_by_its_named_rows_whichever_input_has_them():
+    scales, x, w = bc.input("scales", (2,)), bc.input("x", ("batch", 2)), bc.parameter(1.0)
+    step = bc.compile([scales, x], (x * scales * w).mean(), optimizer=optim.SGD([w], 0))
+    batches = [([1, 1], X[:9]), ([1, 1], X[9:])]
+    history = bc.fit(step, batches, epochs=1, validate=batches)
+    assert history["loss"] + history["val_loss"] == pytest.approx([X.mean()] * 2, abs=1e-6)
+
+
 def test_shuffling_is_seeded_and_may_be_turned_off():
     def run(shuffle):
         bc.seed(1)
