@@ -27,7 +27,7 @@ from basalt_compile.frontend.specification import Specification
 from basalt_compile.frontend.step import Optimizing, check_optimizer, follow, groups_of, step_of
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.graph import dtypes, sizes, walk
-from basalt_compile.graph.dtypes import Array
+from basalt_compile.graph.dtypes import Array, DType
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.native.variable import read_all, write_all
@@ -40,11 +40,9 @@ ROWS, ACTIVE, FAILED = -3, -2, -1  # places in the vector
 
 
 def _rows(inputs: Sequence[Node]) -> Size:
-    """The first axis of the first input where that has a name, or else of the first input that has an axis."""
-    leading = [node.shape[0] for node in inputs if node.rank]
-    if not leading:
+    if (position := feeds.position_of_rows(inputs)) is None:
         raise ParameterError("data_parallel needs an input whose first axis is the rows of the batch")
-    return next((size for size in leading if not isinstance(size, int)), leading[0])
+    return inputs[position].shape[0]
 
 
 def _without_statistics(inputs: tuple[Node, ...], outputs: Sequence[Node]) -> tuple[list[Node], dict[Node, Node]]:
@@ -105,14 +103,17 @@ class DataParallel:
 
         self._sums = sums = leaves.placeholder("sums", vector.shape, dtype)
         start: Size = 0
-        mean_of: dict[Node, Node] = {}
-        for like in (*gradients, *statistics, loss, *metrics):
+
+        def next_mean(like: Node, wanted: DType) -> Node:
+            """The pieces are known by their order alone, since an output may itself be a parameter or a statistic."""
+            nonlocal start
             piece = slicing.getitem(sums, slice(start, start := start + like.count)) / slicing.getitem(sums, ROWS)
-            mean_of.setdefault(like, views.reshape(piece, like.shape))
-        averaged = {state: cast(mean_of[state], state.dtype) for state in statistics}
-        whole = {x: cast(mean_of[x], dtypes.computing(x.dtype)) for x in gradients}
+            return cast(views.reshape(piece, like.shape), wanted)
+
+        whole = {x: next_mean(x, dtypes.computing(x.dtype)) for x in gradients}
+        averaged = {state: next_mean(state, state.dtype) for state in statistics}
+        outputs = tuple(next_mean(x, dtypes.floating(x.dtype)) for x in (loss, *metrics))
         updates, bounded, _ = step_of(self.optimizer, whole, averaged)
-        outputs = tuple(cast(mean_of[x], dtypes.floating(x.dtype)) for x in (loss, *metrics))
         checks = (finite.finite_loss(outputs[0]), *bounded, *finite.stay_finite(averaged.items()))
         self._update = _build(Computation((sums,), outputs, tuple((updates | averaged).items()), checks))
         self._update_extent = self._update.extent({})

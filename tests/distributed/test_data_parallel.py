@@ -48,6 +48,21 @@ def test_a_rank_that_fails_ends_the_job(job, cause):
     assert cause in done.stderr
 
 
+REPORTS_A_WEIGHT = """
+import basalt_compile as bc
+from basalt_compile import distributed, optim
+
+x, scale = bc.input("x", ("batch",)), bc.parameter(3.0)
+step = distributed.data_parallel([x], [(x * scale).mean(), scale], optimizer=optim.SGD([scale], 0.5))
+print(" ".join(map(str, [*step([1, 3]), scale.numpy()])))
+"""
+
+
+def test_a_weight_among_the_outputs_gives_its_value_before_the_step():
+    done = on_two_ranks("-c", REPORTS_A_WEIGHT)
+    assert done.stdout.count("6.0 3.0 2.0") == 2, done.stdout + done.stderr
+
+
 def test_the_mpi_example():
     done = on_two_ranks(ROOT / "examples" / "data_parallel.py")
     assert done.returncode == 0, done.stderr
