@@ -93,8 +93,8 @@ def _checked(x: Tensor) -> Tensor:
 
 def randint(low: Any = 0, high: Any = None, size: Any = None) -> Tensor:
     """int64 draws from `low` up to, but not including, `high`. `randint(high, size)` starts from 0."""
+    if size is None and not isinstance(high, tuple | list):  # a second number is a bound in NumPy, and no length
+        raise ParameterError("randint needs a shape, as in randint(0, 10, (3,))")
     if size is None or high is None:
         low, high, size = 0, low, high if size is None else size
-    if size is None:
-        raise ParameterError("randint needs a shape, as in randint(0, 10, (3,))")
     return _integers(_key(), _shape([size]), low, high)

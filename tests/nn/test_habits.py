@@ -100,6 +100,7 @@ def test_random_tensors_are_drawn_anew_in_each_call_but_read_once():
         (lambda x: bc.cat([x, x]), "concatenate"),
         (lambda x: bc.pad(x, 1, "replicate"), "'edge'"),
         (lambda x: bc.one_hot(x.argmax()), "num_classes"),
+        (lambda x: bc.randint(1, 10), r"randint\(0, 10, \(3,\)\)"),
         (lambda x: nn.Parameter(x), "bc.parameter"),
         (lambda x: nn.functional, "bc.relu"),
         (lambda x: nn.Linear(1, 1).to("cpu"), "leave it out"),
