@@ -65,7 +65,7 @@ def copy_of(node: Node) -> Node:
     """A new variable that starts with this one's value."""
     old = node.attrs["variable"]
     new = Variable.holding(old.context, old.read(), old.name)
-    new.frozen = old.frozen
+    new.frozen, new.role = old.frozen, old.role
     return node.op.make(variable=new)
 
 

@@ -125,6 +125,12 @@ def test_changing_the_original_leaves_the_result_alone():
     np.testing.assert_array_equal(meaning(copy.deepcopy(small), x), before)
 
 
+def test_a_dense_weight_that_is_kept_still_has_the_fans_of_one():
+    x = bc.input("x", ("batch", 1))
+    (weight,) = bc.quantize(bc.Graph(x, nn.Linear(1, 2000, bias=False)(x))).parameters()
+    assert nn.init.kaiming_normal_(weight, nonlinearity="linear").numpy().std() == pytest.approx(1, rel=0.1)
+
+
 def test_bad_arguments_are_refused():
     graph, net = mlp(8, 8, 8)
     with pytest.raises(bc.ParameterError, match="quantize takes a Graph, not Sequential"):
