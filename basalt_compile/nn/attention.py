@@ -11,8 +11,9 @@ from basalt_compile.errors import ParameterError, ShapeError
 from basalt_compile.frontend import functions
 from basalt_compile.frontend.leaves import constant, random_key
 from basalt_compile.frontend.tensor import Tensor, lift
+from basalt_compile.nn.arguments import is_batch_first, positive
 from basalt_compile.nn.dropout import Dropout
-from basalt_compile.nn.linear import Linear, is_batch_first, positive
+from basalt_compile.nn.linear import Linear
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry
 from basalt_compile.ops import attention, random, rotary

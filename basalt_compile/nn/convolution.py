@@ -12,7 +12,8 @@ from basalt_compile.frontend import functions
 from basalt_compile.frontend.leaves import parameter
 from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph.node import Node
-from basalt_compile.nn.linear import positive, uniform_weight
+from basalt_compile.nn.arguments import positive
+from basalt_compile.nn.linear import uniform_weight
 from basalt_compile.nn.module import Module
 from basalt_compile.ops import convolution, slicing, windows
 

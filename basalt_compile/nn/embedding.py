@@ -12,7 +12,8 @@ from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import context
-from basalt_compile.nn.linear import as_weight, positive
+from basalt_compile.nn.arguments import positive
+from basalt_compile.nn.linear import as_weight
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry, tied_to
 from basalt_compile.ops import effects, indexing, views

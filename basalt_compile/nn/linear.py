@@ -7,35 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError
 from basalt_compile.frontend.leaves import parameter
 from basalt_compile.frontend.tensor import StoredTensor, Tensor
-from basalt_compile.graph.shapes import as_integer
 from basalt_compile.native import context
+from basalt_compile.nn.arguments import positive
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry, transposed
-
-
-def positive(value: Any, what: str) -> int:
-    """`value`, if it is a positive integer."""
-    if as_integer(value, what) < 1:
-        raise ParameterError(f"{what} must be positive, not {value}")
-    return int(value)
-
-
-def is_batch_first(chosen: bool | None, x: Tensor, layer: str) -> bool:
-    """Whether a batch of sequences is [batch, seq, features]. If the layer was not told, the axes' names must say."""
-    if chosen is not None:
-        return chosen
-    first, second = (str(size).lower() for size in x.shape[:2])
-    batch_first = "batch" in first or "seq" in second or "time" in second
-    seq_first = "batch" in second or "seq" in first or "time" in first
-    if batch_first == seq_first:
-        raise ParameterError(
-            f"{layer}: an input of {x.shape} could be [batch, seq, features] or, as PyTorch has it by default, "
-            "[seq, batch, features]: make the layer with batch_first=True or batch_first=False"
-        )
-    return batch_first
 
 
 def uniform_weight(shape: tuple[int, ...], fan_in: int, fan_out: int) -> StoredTensor:

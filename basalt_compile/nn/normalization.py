@@ -14,7 +14,7 @@ from basalt_compile.frontend.leaves import parameter, state
 from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
-from basalt_compile.nn.linear import positive
+from basalt_compile.nn.arguments import positive
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry
 from basalt_compile.ops import effects, leaves, normalization, views

@@ -13,8 +13,9 @@ from basalt_compile.frontend.leaves import parameter
 from basalt_compile.frontend.tensor import Tensor, lift
 from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
+from basalt_compile.nn.arguments import is_batch_first, positive
 from basalt_compile.nn.dropout import Dropout
-from basalt_compile.nn.linear import dense_weight, is_batch_first, positive
+from basalt_compile.nn.linear import dense_weight
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.state_dicts import Entry, transposed
 from basalt_compile.ops import activations, random, recurrent, transcendental, views

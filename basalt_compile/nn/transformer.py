@@ -10,10 +10,11 @@ from basalt_compile.errors import ParameterError
 from basalt_compile.frontend import functions
 from basalt_compile.frontend.tensor import Tensor
 from basalt_compile.nn import init
+from basalt_compile.nn.arguments import positive
 from basalt_compile.nn.attention import MultiheadAttention
 from basalt_compile.nn.containers import ModuleList
 from basalt_compile.nn.dropout import Dropout
-from basalt_compile.nn.linear import Linear, positive
+from basalt_compile.nn.linear import Linear
 from basalt_compile.nn.module import Module
 from basalt_compile.nn.normalization import LayerNorm
 
