@@ -289,9 +289,8 @@ class Function:
     ) -> str:
         from basalt_compile.observe import report
 
-        names = self.graph._output_names or [f"output {index}" for index in range(len(self.graph.outputs))]
         held = {"parameters": self.memory.parameter_bytes, "state": self.memory.state_bytes}
-        return report.page(generated, threads, [str(name) for name in names], held, profile, dims)
+        return report.page(generated, threads, [str(name) for name in self.graph._named_outputs], held, profile, dims)
 
     def export(
         self,
