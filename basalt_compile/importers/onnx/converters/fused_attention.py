@@ -9,8 +9,8 @@ from basalt_compile.graph import dtypes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
+from basalt_compile.importers.common.parts import cut
 from basalt_compile.importers.onnx.converters.attention import attend, by_head, extended, for_each_item, joined_heads
-from basalt_compile.importers.onnx.converters.shapes import cut
 from basalt_compile.importers.onnx.extensions import REQUIRED, extension, refuse_inputs
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import assembly, contraction, leaves, reductions, slicing, views

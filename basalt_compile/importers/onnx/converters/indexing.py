@@ -7,6 +7,7 @@ from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common import known
 from basalt_compile.importers.common.gathers import addressed_rows
+from basalt_compile.importers.common.parts import picked
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, indexing, leaves, reductions, slicing, views
@@ -16,17 +17,11 @@ from basalt_compile.ops.elementwise import cast
 COMBINERS = {"none": "set", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def flattened(x: Node) -> Node:
-    """`x` as a vector."""
-    return views.reshape(x, (x.count,))
-
-
 @converter("Gather")
 def _gather(call: Call, x: Node, indices: Node) -> Node:
     axis = shapes.as_axis(call["axis"], x.rank, "Gather")
     if indices.count == 1 and (index := leaves.constant_value(indices)) is not None:
-        picked = slicing.getitem(x, (*[slice(None)] * axis, int(index.item())))
-        return views.reshape(picked, shapes.replaced(x.shape, axis, *indices.shape))
+        return picked(x, axis, int(index.item()), indices.shape)
     return indexing.take(x, indices, axis)
 
 
@@ -41,7 +36,7 @@ def _element_positions(call: Call, x: Node, indices: Node) -> Node:
 
 @converter("GatherElements")
 def _gather_elements(call: Call, x: Node, indices: Node) -> Node:
-    return indexing.GATHER.make(flattened(x), _element_positions(call, x, indices), axis=0)
+    return indexing.GATHER.make(views.flatten(x), _element_positions(call, x, indices), axis=0)
 
 
 def _scattered(call: Call, rows: Node, positions: Node, updates: Node) -> Node:
@@ -58,7 +53,7 @@ def _scattered(call: Call, rows: Node, positions: Node, updates: Node) -> Node:
 
 @converter("ScatterElements", "Scatter")
 def _scatter_elements(call: Call, x: Node, indices: Node, updates: Node) -> Node:
-    return views.reshape(_scattered(call, flattened(x), _element_positions(call, x, indices), updates), x.shape)
+    return views.reshape(_scattered(call, views.flatten(x), _element_positions(call, x, indices), updates), x.shape)
 
 
 @converter("GatherND")
@@ -81,7 +76,7 @@ def _tensor_scatter(call: Call, cache: Node, update: Node, starts: Node | None =
         places = arithmetic.remainder(places, cache.shape[axis])
     places = indexing.checked(places, cache.shape[axis], "a write index", from_end=False)
     positions = indexing.flat_positions(cache.shape, views.broadcast_to(places, update.shape), axis)
-    return views.reshape(indexing.scatter(flattened(cache), positions, update, 0, "set"), cache.shape)
+    return views.reshape(indexing.scatter(views.flatten(cache), positions, update, 0, "set"), cache.shape)
 
 
 @converter("OneHot")

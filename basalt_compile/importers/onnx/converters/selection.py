@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
-from basalt_compile.importers.onnx.converters.indexing import flattened
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import assembly, indexing, selection, slicing, suppression, views
@@ -20,14 +19,14 @@ def _nonzero(call: Call, x: Node) -> Node:
 
 @converter("Compress")
 def _compress(call: Call, x: Node, condition: Node) -> Node:
-    x, axis = (flattened(x), 0) if call["axis"] is None else (x, shapes.as_axis(call["axis"], x.rank, "Compress"))
-    chosen = selection.true_positions(slicing.slice_range(flattened(condition), 0, 0, x.shape[axis]))
+    x, axis = (views.flatten(x), 0) if call["axis"] is None else (x, shapes.as_axis(call["axis"], x.rank, "Compress"))
+    chosen = selection.true_positions(slicing.slice_range(views.flatten(condition), 0, 0, x.shape[axis]))
     return indexing.GATHER.make(x, chosen, axis=axis)
 
 
 @converter("Unique")
 def _unique(call: Call, x: Node) -> list[Node]:
-    x, axis = (flattened(x), 0) if call["axis"] is None else (x, shapes.as_axis(call["axis"], x.rank, "Unique"))
+    x, axis = (views.flatten(x), 0) if call["axis"] is None else (x, shapes.as_axis(call["axis"], x.rank, "Unique"))
     return list(selection.distinct(x, axis, ordered=bool(call["sorted"])))
 
 

@@ -6,7 +6,7 @@ from basalt_compile.errors import ParameterError
 from basalt_compile.graph import dtypes, shapes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common import known
-from basalt_compile.importers.onnx.converters.shapes import cut
+from basalt_compile.importers.common.parts import cut
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call, Value
 from basalt_compile.ops import assembly, leaves, slicing, views

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from typing import Any
@@ -15,6 +14,7 @@ from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size, Symbolic
 from basalt_compile.importers.common import broadcasting, known
+from basalt_compile.importers.common.parts import cut
 from basalt_compile.importers.onnx import tensors
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call, Value
@@ -153,13 +153,6 @@ def _tile(call: Call, x: Node, repeats: Node) -> Node:
 def _concatenate(call: Call, *parts: Node) -> Node:
     # PyTorch starts a cache as a tensor of shape (0,), and joins it to tensors of any rank.
     return assembly.concatenate([part for part in parts if part.shape != (0,)] or parts[:1], call["axis"])
-
-
-def cut(x: Node, axis: int, lengths: list[Size]) -> list[Node]:
-    """`x` in consecutive parts of these lengths."""
-    x = views.assume_shape(x, shapes.replaced(x.shape, axis, sum(lengths)), f"the parts {lengths} must fill the axis")
-    starts = itertools.accumulate(lengths, initial=0)
-    return [views.slice_axis(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 @converter("Split")

@@ -12,7 +12,6 @@ from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
-from basalt_compile.importers.onnx.converters.indexing import flattened
 from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import arithmetic, convolution, indexing, leaves, pooling, reductions, views
@@ -161,8 +160,8 @@ def _max_unpool(call: Call, x: Node, indices: Node, output_shape: Node | None = 
     if output_shape is not None:
         shape = known.size_list(output_shape, "the output's shape")
     zeros = views.full((sizes.product(shape),), 0, x.dtype)
-    places = indexing.checked(flattened(indices), zeros.count, "MaxUnpool: an index", from_end=False)
-    return views.reshape(indexing.scatter(zeros, places, flattened(x), 0, "set"), shape)
+    places = indexing.checked(views.flatten(indices), zeros.count, "MaxUnpool: an index", from_end=False)
+    return views.reshape(indexing.scatter(zeros, places, views.flatten(x), 0, "set"), shape)
 
 
 @converter("Col2Im")

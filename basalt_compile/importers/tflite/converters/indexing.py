@@ -9,6 +9,7 @@ from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.importers.common import known
 from basalt_compile.importers.common.gathers import addressed_rows
+from basalt_compile.importers.common.parts import picked
 from basalt_compile.importers.tflite import coding
 from basalt_compile.importers.tflite.converters.shapes import sizes_in
 from basalt_compile.importers.tflite.registry import converter
@@ -22,8 +23,7 @@ ONE_PIXEL = 1 << 10  # LiteRT places the samples of signed codes in fixed point
 
 def _taken(x: Node, indices: Node, axis: int) -> Node:
     if indices.count == 1 and (index := known.value(indices)) is not None and index.item() >= 0:
-        picked = slicing.getitem(x, (*[slice(None)] * axis, int(index.item())))
-        return views.reshape(picked, shapes.replaced(x.shape, axis, *indices.shape))
+        return picked(x, axis, int(index.item()), indices.shape)
     return indexing.GATHER.make(x, indexing.checked(indices, x.shape[axis], "an index", from_end=False), axis=axis)
 
 

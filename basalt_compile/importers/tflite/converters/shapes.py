@@ -12,6 +12,7 @@ from basalt_compile.graph import shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.sizes import Size
 from basalt_compile.importers.common import known
+from basalt_compile.importers.common.parts import cut
 from basalt_compile.importers.tflite import coding
 from basalt_compile.importers.tflite.converters.elementwise import activation
 from basalt_compile.importers.tflite.converters.reductions import one_axis
@@ -128,10 +129,7 @@ def _split(call: Call, axis: Node, x: Node) -> list[Node]:
 def _split_unevenly(call: Call, x: Node, lengths: Node, axis: Node) -> list[Node]:
     along, given = one_axis(axis, x.rank, call), sizes_in(lengths, len(call.operator.outputs), "the lengths")
     rest = x.shape[along] - sum(length for length in given if length != -1)
-    whole = shapes.as_shape([rest if length == -1 else length for length in given])
-    x = views.assume_shape(x, shapes.replaced(x.shape, along, sum(whole)), "the lengths must add up to the axis")
-    starts = itertools.accumulate(whole, initial=0)
-    return [views.slice_axis(x, along, start, length) for start, length in zip(starts, whole, strict=False)]
+    return cut(x, along, shapes.as_shape([rest if length == -1 else length for length in given]))
 
 
 @converter("STRIDED_SLICE", on_codes=True)

@@ -31,10 +31,6 @@ _COMBINERS = {
 }
 
 
-def _flat(x: Node) -> Node:
-    return views.reshape(x, (x.count,))
-
-
 def _is_mask(index: Node | None) -> bool:
     return index is not None and index.dtype.kind != "i"
 
@@ -59,7 +55,7 @@ def _take(call: Call, x: Node, indices: Node) -> Node:
 @converter("index_select")
 def _index_select(call: Call, x: Node, dim: int, indices: Node) -> Node:
     x, axis = with_axis(x, dim)
-    return GATHER.make(x, _inside(call, _flat(indices), x, axis), axis=axis)
+    return GATHER.make(x, _inside(call, views.flatten(indices), x, axis), axis=axis)
 
 
 @converter("embedding")
@@ -94,7 +90,7 @@ def _places(call: Call, x: Node, dim: int, indices: Node) -> Node:
 
 @converter("gather")
 def _gather(call: Call, x: Node, dim: int, indices: Node, sparse_grad: bool = False) -> Node:
-    return indexing.take(_flat(x), _places(call, x, dim, indices), 0)
+    return indexing.take(views.flatten(x), _places(call, x, dim, indices), 0)
 
 
 def _extreme_into(base: Node, places: Node, updates: Node, axis: int, combine: str, own: Node | bool) -> Node:
@@ -161,7 +157,9 @@ def _scatter(
     for axis in range(updates.rank):
         updates = views.slice_axis(updates, axis, 0, places.shape[axis])
     places = checked(places, x.count, f"{call.name}: an index")
-    result = _reduced_into(_flat(x), places, updates, 0, "add" if call.name == "scatter_add" else reduce, include_self)
+    result = _reduced_into(
+        views.flatten(x), places, updates, 0, "add" if call.name == "scatter_add" else reduce, include_self
+    )
     return views.reshape(result, x.shape)
 
 
@@ -180,12 +178,12 @@ def _update_rows(
     x, axis = with_axis(x, dim)
     updates = operand(source, x.dtype)
     if call.name == "index_fill":
-        places = checked(_flat(indices), x.shape[axis], "index_fill: an index")
+        places = checked(views.flatten(indices), x.shape[axis], "index_fill: an index")
         hit = scatter(views.full(x.shape[axis : axis + 1], 0), places, leaves.scalar(1, dtypes.INT64), 0, "set")
         return where(views.reshape(hit > 0, hit.shape + (1,) * (x.rank - axis - 1)), updates, x)
     if call.name == "index_add":
         updates, reduce = updates * operand(alpha, x.dtype), "add"
-    return _reduced_into(x, _inside(call, _flat(indices), x, axis), updates, axis, reduce, include_self)
+    return _reduced_into(x, _inside(call, views.flatten(indices), x, axis), updates, axis, reduce, include_self)
 
 
 @converter("masked_scatter")
@@ -196,7 +194,7 @@ def _masked_scatter(call: Call, x: Node, mask: Node, source: Node) -> Node:
             views.broadcast_to(x, call.shape), ~reductions.any(mask), "masked_scatter: the source is empty"
         )
     turn = arithmetic.maximum(views.reshape(indexing.cumsum(mask), mask.shape) - 1, 0)
-    return where(mask, indexing.take(_flat(source), turn, 0), x)
+    return where(mask, indexing.take(views.flatten(source), turn, 0), x)
 
 
 def _put_by_mask(x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:
@@ -285,8 +283,8 @@ def _embedding_bag(
 @converter("nonzero_static")
 def _nonzero_static(call: Call, x: Node, *, size: Any, fill_value: int = -1) -> Node:
     """Each element that is not zero goes to its turn; the rest, and those past the size, to an extra row."""
-    found = cast(_flat(x), dtypes.BOOL)
+    found = cast(views.flatten(x), dtypes.BOOL)
     turn = where(found, arithmetic.minimum(indexing.cumsum(found) - 1, size), size)
-    places = [_flat(views.broadcast_to(views.positions(x.shape, axis), x.shape)) for axis in range(x.rank)]
+    places = [views.flatten(views.broadcast_to(views.positions(x.shape, axis), x.shape)) for axis in range(x.rank)]
     rows = scatter(views.full((size + 1, x.rank), fill_value), turn, assembly.stack(places, 1), 0, "set")
     return views.slice_axis(rows, 0, 0, size)

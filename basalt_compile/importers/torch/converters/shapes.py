@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from basalt_compile.graph import dtypes, shapes, sizes
 from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
+from basalt_compile.importers.common.parts import cut
 from basalt_compile.importers.torch.converters.elementwise import operand
 from basalt_compile.importers.torch.registry import Call, converter, decomposition
 from basalt_compile.ops import arithmetic, assembly, bits, effects, indexing, leaves, slicing, views, windows
@@ -77,10 +77,7 @@ def _select(call: Call, x: Node, dim: int, index: Any) -> Node:
 @converter("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 def _split(call: Call, x: Node, lengths: Any, dim: int = 0) -> list[Node]:
     axis = dim % x.rank
-    parts = [call.symbols.shape(result)[axis] for result in call.results]
-    x = views.assume_shape(x, shapes.replaced(x.shape, axis, sum(parts)), "split")
-    starts = itertools.accumulate(parts, initial=0)
-    return [views.slice_axis(x, axis, start, length) for start, length in zip(starts, parts, strict=False)]
+    return cut(x, axis, [call.symbols.shape(result)[axis] for result in call.results])
 
 
 @converter("unbind.int")
