@@ -90,11 +90,22 @@ def read(path: Path, separator: str | None, encoding: str) -> tuple[list[Row], s
     return [row if len(row.fields) == width else Row(row.line, [""] * width) for row in kept], separator
 
 
-def is_header(row: Row, categories: Collection[object]) -> bool:
-    """Whether a first row names the columns, where no names are expected."""
+def _is_number(text: str) -> bool:
+    return any(cells.number(text, mark) is not None for mark in cells.MARKS)
+
+
+def _has_word_above_numbers(rows: list[Row]) -> bool:
+    columns = zip(*(row.fields for row in rows[:SAMPLED_ROWS]), strict=True)
+    return any(not _is_number(top) and any(below) and all(map(_is_number, below)) for top, *below in columns)
+
+
+def is_header(rows: list[Row], categories: Collection[object]) -> bool:
+    """Whether the first row names the columns, where no names are expected."""
+    row = rows[0]
     filled = [text.strip() for text in row.fields if text.strip()]
-    numeric = [text for text in filled if any(cells.number(text, mark) is not None for mark in cells.MARKS)]
-    if not numeric:
+    numeric = [*filter(_is_number, filled)]
+    # A word that may be a value, such as Na or True, may be a name too.
+    if not numeric or (not re.search(r"\d", "".join(numeric)) and _has_word_above_numbers(rows)):
         return not any(text in categories for text in filled)
     counted = [int(text) for text in numeric if text.isdecimal()]
     if counted == list(range(len(filled))) and len(filled) > 3:  # as pandas numbers them

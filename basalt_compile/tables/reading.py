@@ -133,7 +133,7 @@ def _csv(path: Path, schema: Schema | None, text: Sequence[Name], dialect: Diale
     first, has_header = rows[0], dialect.header
     if has_header is None:
         known = {category for column in (schema.columns if schema else ()) for category in column.categories}
-        has_header = bool(schema and schema.names) or delimited.is_header(first, known)
+        has_header = bool(schema and schema.names) or delimited.is_header(rows, known)
     rows = delimited.below_header(rows) if has_header else rows
     if dialect.empty_rows is None and schema:
         rows = delimited.without_empty(rows)
@@ -169,8 +169,9 @@ def _parquet(path: Path, schema: Schema | None, text: Sequence[Name], dialect: D
     labels = [str(label) for label in table.columns]
     places = _places(labels, schema, dialect) if schema else _own_places(labels, text)
     for place, column in places.values():
-        is_text = pandas.api.types.infer_dtype(table.iloc[:, place]) == "string"
-        if is_text and _holds_numbers(column) and table.iloc[:, place].notna().any():
+        values = table.iloc[:, place]
+        is_text = pandas.api.types.infer_dtype(getattr(values.dtype, "categories", values)) == "string"
+        if is_text and _holds_numbers(column) and values.notna().any():
             raise ParameterError(f"column {labels[place]!r} holds text, but numbers are needed: convert it")
     return {name: table.iloc[:, place] for name, (place, _) in places.items()}
 

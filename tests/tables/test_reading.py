@@ -146,14 +146,23 @@ def test_a_model_without_names_takes_columns_by_position(read):
         read("a\n1\n\n2\n", unnamed(1))
 
 
+@pytest.mark.parametrize("name", ["Na", "NA", "None", "inf", "True"])
+def test_a_name_may_look_like_a_value(read, name):
+    content = f"Mg,{name}\n4.5,13.5\n,14\n"
+    assert read(content, None)[name].tolist() == [13.5, 14]
+    assert read(content, unnamed(2), columns="*")[1].tolist() == [13.5, 14]
+    assert read(f"Oslo,{name}\nLyon,1\n", None, text=0)[0].tolist() == ["Oslo", "Lyon"]
+
+
 def test_parquet(tmp_path):
     needs_module("pyarrow")
     path = tmp_path / "rows.parquet"
     TABLE.astype({"temp": "float32"}).assign(day=pd.Timestamp(0)).set_index("site").to_parquet(path)
     pd.testing.assert_frame_equal(bc.read_table(path, MODEL), TABLE.astype({"temp": "float32"}))
-    TABLE.assign(rpm="3.280").to_parquet(path)
-    with pytest.raises(bc.ParameterError, match="'rpm' holds text"):
-        bc.read_table(path, MODEL)
+    for dtype in (str, "category"):
+        TABLE.assign(rpm="3.280").astype({"rpm": dtype}).to_parquet(path)
+        with pytest.raises(bc.ParameterError, match="'rpm' holds text"):
+            bc.read_table(path, MODEL)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(bc.ParameterError, match="not a whole Parquet file"):
         bc.read_table(path, MODEL)
