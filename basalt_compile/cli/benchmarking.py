@@ -57,12 +57,13 @@ def bench(
     _times(function, given, seconds * WARM_UP_SHARE)
     times = _times(function, given, seconds)
     fastest, median, slow = np.quantile(times, [0, 0.5, 0.95])
-    flops = sum(sizes.evaluate(step.flops, dims) for step in function._executable.program.run.steps)
+    rates = f"{1 / median:,.1f} calls/s"
+    if not models.findings(function):  # or else the work depends on the data, and only a profile counts it
+        flops = sum(sizes.evaluate(step.flops, dims) for step in function._executable.program.run.steps)
+        rates += f" and {flops / median / 1e9:,.2f} GFLOP/s"
     print(f"median {_duration(median)}, fastest {_duration(fastest)}, p95 {_duration(slow)}")
     setting = models.spelled({**dims, "threads": function._executable.threads})
-    print(
-        f"{1 / median:,.1f} calls/s and {flops / median / 1e9:,.2f} GFLOP/s, over {len(times):,} calls with {setting}"
-    )
+    print(f"{rates}, over {len(times):,} calls with {setting}")
     if profile:
         # Timing each kernel slows a call, so the figures above come from a function that does not.
         profiled = models.load(model, reading, dim, method, threads, constant=constant, profile=True)

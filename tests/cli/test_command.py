@@ -125,6 +125,14 @@ def test_bench(basalt):
     assert "of peak" not in basalt("bench", "My Net.basalt", "--seconds", "0.01")
 
 
+def test_bench_takes_a_size_that_depends_on_data(basalt):
+    x = bc.input("x", ("batch", 4))
+    bc.save("masked.basalt", bc.Graph([x], x[x > 4] * 2))
+    printed = basalt("bench", "masked.basalt", "x.npy", "--seconds", "0", "--threads", "1", "--profile")
+    assert "calls/s, over 3 calls with batch = 2" in printed
+    assert f"selected = {(X > 4).sum()}" in printed
+
+
 def test_a_saved_training_function(basalt, tmp_path):
     x, labels, net = bc.input("x", ("batch", 4)), bc.input("labels", ("batch",), "int64"), nn.Linear(4, 3)
     loss = bc.cross_entropy(net(bc.dropout(x, 0.5)), labels)
