@@ -36,9 +36,12 @@ class Estimator(conventions.BaseEstimator):
     _several_targets: ClassVar[bool] = False
     n_features_in_: int
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        _FUNCTIONS.pop(self, None)  # they were compiled from the attributes as they were
+        super().__setattr__(name, value)
+
     def set_params(self, **params: Any) -> Self:
         """Change options for the next `fit`."""
-        _FUNCTIONS.pop(self, None)
         with validation.as_parameter_errors():
             return super().set_params(**params)
 
@@ -70,7 +73,6 @@ class Estimator(conventions.BaseEstimator):
         except BaseException:
             self.__dict__ = before
             raise
-        _FUNCTIONS.pop(self, None)
         self.n_features_in_ = x.shape[1]
         if (names := columns.labels_of(table)) and all(isinstance(name, str) for name in names):
             self.feature_names_in_ = np.array(names, object)

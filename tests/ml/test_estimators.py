@@ -161,3 +161,14 @@ def test_a_damaged_description_is_refused():
 def test_errors_name_the_cause(call, cause):
     with pytest.raises((bc.ParameterError, bc.ShapeError), match=cause):
         call()
+
+
+def test_predictions_follow_an_attribute_that_is_assigned():
+    rows, targets = np.array([[0.0], [1], [3]]), np.array([0.0, 2, 6])
+    neighbors, line = ml.KNeighborsRegressor(1).fit(rows, targets), ml.LinearRegression().fit(rows, targets)
+    for model in (neighbors, line):
+        assert model.predict([[3]]) == pytest.approx([6])
+    neighbors.n_neighbors = 2
+    line.intercept_ -= 2
+    for model in (neighbors, line):
+        assert model.predict([[3]]) == pytest.approx([4])
