@@ -22,8 +22,7 @@ def _tree(tree: Any, values: Array, output: int = 0) -> Trees:
 
 def averaged_tables(model: Any) -> Tables:
     """The tables of a tree or a random forest. These round the features to float32 before they compare them."""
-    if hasattr(model, "classes_") and model.n_outputs_ > 1:
-        raise UnsupportedError(f"{type(model).__name__} has several labels for each row: fit a model for each")
+    predictions.refuse_several_labels(model, hasattr(model, "classes_") and model.n_outputs_ > 1)
     grown = [each.tree_ for each in getattr(model, "estimators_", [model])]
     trees = [_tree(tree, tree.value.reshape(tree.node_count, -1)) for tree in grown]
     return tabulate(trees, model.n_features_in_, np.float32, np.zeros(trees[0].values.shape[1]))

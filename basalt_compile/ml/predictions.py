@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from basalt_compile.errors import ParameterError
+from basalt_compile.errors import ParameterError, UnsupportedError
 from basalt_compile.frontend import functions as fn
 from basalt_compile.frontend import leaves
 from basalt_compile.frontend.graph import Graph
@@ -43,6 +43,12 @@ def finite(x: Tensor, model: Any) -> Tensor:
     """`x`, such that a call fails if it has NaN or an infinity."""
     message = f"the features have NaN or infinity, which {type(model).__name__} cannot take: impute missing values"
     return guard(x, fn.all(fn.isfinite(x)), message)
+
+
+def refuse_several_labels(model: Any, several: bool) -> None:
+    """Refuse a classifier that gives a row more than one label."""
+    if several:
+        raise UnsupportedError(f"{type(model).__name__} has several labels for each row: fit a model for each")
 
 
 def has_numeric_labels(model: Any) -> bool:

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import cluster, compose, decomposition, ensemble, impute, linear_model, neighbors, neural_network, tree
+from sklearn import feature_selection as selection
 from sklearn import preprocessing as pre
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -189,3 +190,30 @@ def test_lightgbm_boosters_and_what_is_refused():
     for option in ("pred_early_stop", "linear_tree"):
         with pytest.raises(bc.UnsupportedError, match=option):
             bc.from_sklearn(regressor(n_estimators=2, verbose=-1, n_jobs=1, **{option: True}).fit(X, VALUES))
+
+
+@pytest.mark.parametrize("name", ["SelectFpr", "SelectFdr", "SelectFwe", "GenericUnivariateSelect"])
+def test_univariate_selectors(name):
+    assert_same(getattr(selection, name)().fit(X, TWO), X, "transform")
+
+
+def test_a_pipeline_that_ends_in_passthrough_keeps_its_name():
+    model = make_pipeline(pre.StandardScaler(), "passthrough").fit(X)
+    assert_same(model, X, "transform")
+    with pytest.raises(bc.ParameterError, match="Pipeline has no method 'predict'"):
+        bc.from_sklearn(model)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        tree.DecisionTreeClassifier(),
+        neighbors.KNeighborsClassifier(),
+        linear_model.RidgeClassifier(),
+        neural_network.MLPClassifier(2, max_iter=1),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_several_labels_for_a_row_are_refused(model):
+    with pytest.raises(bc.UnsupportedError, match="several labels"):
+        bc.from_sklearn(model.fit(X, (X[:, :2] > 0).astype(int)))

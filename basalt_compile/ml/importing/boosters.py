@@ -141,8 +141,8 @@ def _xgboost(model: Any, table: Table) -> Methods:
     else:
         parsed = reader.from_xgboost(booster)
     results, objective = _xgboost_results(parsed, x), learner["objective"]["name"]
-    if hasattr(model, "classes_") and results.values.shape[1] != 1 and not objective.startswith("multi:"):
-        raise UnsupportedError(f"{type(model).__name__} has several labels for each row: fit a model for each")
+    several = results.values.shape[1] != 1 and not objective.startswith("multi:")
+    predictions.refuse_several_labels(model, several and hasattr(model, "classes_"))
     if booster is model and objective == "multi:softmax":
         return _methods(model, results) | {"predict": results.margins.argmax(1).astype("float64")}
     return _methods(model, results)

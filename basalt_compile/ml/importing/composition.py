@@ -44,7 +44,7 @@ def first_step(model: Any) -> Any:
 def last_step(model: Any) -> Any:
     """The model whose results a pipeline or a search gives."""
     if class_key(model) == ("sklearn", "Pipeline"):
-        return last_step(model.steps[-1][1])
+        return model if _passes_through(last := model.steps[-1][1]) else last_step(last)
     return model if (inner := _wrapped(model)) is None else last_step(inner)
 
 

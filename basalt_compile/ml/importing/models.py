@@ -24,11 +24,6 @@ predicts(
 predicts("KMeans MiniBatchKMeans")(predictions.clusters)
 
 
-def _refuse_several_labels(model: Any, several: bool) -> None:
-    if several:
-        raise UnsupportedError(f"{type(model).__name__} has several labels for each row: fit a model for each")
-
-
 def _through_link(model: Any, scores: Tensor, loss: Any) -> Methods:
     link = type(loss.link).__name__
     if link not in ("IdentityLink", "LogLink"):
@@ -59,7 +54,8 @@ def _logistic(model: Any, x: Tensor) -> Methods:
 
 @predicts("LinearSVC RidgeClassifier RidgeClassifierCV Perceptron PassiveAggressiveClassifier SGDClassifier")
 def _margin_classifier(model: Any, x: Tensor) -> Methods:
-    _refuse_several_labels(model, hasattr(model, "_label_binarizer") and "multilabel" in model._label_binarizer.y_type_)
+    several = hasattr(model, "_label_binarizer") and "multilabel" in model._label_binarizer.y_type_
+    predictions.refuse_several_labels(model, several)
     scores = predictions.affine(model, x)
     return _against_the_rest(scores) if getattr(model, "loss", "") == "log_loss" else predictions.from_margins(scores)
 
@@ -76,7 +72,7 @@ def _naive_bayes(model: Any, x: Tensor) -> Methods:
 
 @predicts("MLPClassifier")
 def _mlp_classifier(model: Any, x: Tensor) -> Methods:
-    _refuse_several_labels(model, model.out_activation_ == "logistic" and model.n_outputs_ > 1)
+    predictions.refuse_several_labels(model, model.out_activation_ == "logistic" and model.n_outputs_ > 1)
     if len(model.classes_) < 2:
         raise UnsupportedError("this MLPClassifier was fitted on one class, so it has nothing to predict")
     return predictions.network_classifier(model, x)

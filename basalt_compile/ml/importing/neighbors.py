@@ -85,6 +85,5 @@ def _neighbors(model: Any, x: Tensor) -> Methods:
         raise ParameterError(f"n_neighbors is {model.n_neighbors}, but the fit has {model.n_samples_fit_} rows")
     if not hasattr(model, "classes_"):
         return predictions.neighbors_regressor(model, *_nearest(model, x, p), np.asarray(model._y), p)
-    if model.outputs_2d_:
-        raise UnsupportedError(f"{name} has several labels for each row: fit a model for each")
+    predictions.refuse_several_labels(model, model.outputs_2d_)
     return predictions.neighbors_classifier(model, *_nearest(model, x, p), model._y, p)

@@ -97,7 +97,10 @@ def _function_transformer(model: Any, table: Table) -> Table:
     return table.mapped(values, lambda kind: kind | int(Kind.FLOAT16))
 
 
-@transforms("VarianceThreshold SelectKBest SelectPercentile SelectFromModel RFE RFECV SequentialFeatureSelector")
+@transforms(
+    "VarianceThreshold SelectKBest SelectPercentile SelectFpr SelectFdr SelectFwe GenericUnivariateSelect "
+    "SelectFromModel RFE RFECV SequentialFeatureSelector"
+)
 def _selector(model: Any, table: Table) -> Table:
     return table.merged(model).select(model.get_support(indices=True))
 
