@@ -62,7 +62,7 @@ def read(options):
     target = options.target or table.columns[-1]
     if table[target].isna().any():
         raise ValueError(f"row {table[target].isna().argmax() + 1} has no label in {target!r}")
-    return table.drop(columns=target), table[target]
+    return table.drop(columns=target).rename(columns=str), table[target]  # with no header, the names are numbers
 
 
 def choose(features, labels):

@@ -22,3 +22,10 @@ def test_a_spreadsheets_file_with_text_labels_and_a_gap(tmp_path):
     output = run_python(EXAMPLE, "iris.csv", "--categories", "bed", cwd=tmp_path)
     assert "150 rows, 5 features, 3 classes" in output
     assert "C says None, Python says None" in output
+
+
+def test_a_file_with_no_header(tmp_path):
+    (tmp_path / "rows.csv").write_text("".join(f"{i}.5,{'uv'[i % 2]},{'ab'[i % 2]}\n" for i in range(20)))
+    output = run_python(EXAMPLE, "rows.csv", "--categories", "1", cwd=tmp_path)
+    assert "20 rows, 2 features, 2 classes" in output
+    assert "C says b, Python says b" in output
