@@ -17,7 +17,7 @@ from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.composite import composite
 from basalt_compile.ops.elementwise import elementwise, in_floats
 from basalt_compile.ops.reductions import MAX, SUM
-from basalt_compile.ops.transcendental import exp, log, log1p, tanh
+from basalt_compile.ops.transcendental import exp, expm1, log, log1p, tanh
 
 GELU_FLAT = 40.0  # beyond ±40 the normal density is 0 even in float64; clamping there keeps inf * 0 out
 
@@ -105,6 +105,12 @@ def silu(x: Node) -> Node:
 def softplus(x: Node) -> Node:
     """log(1 + exp(x)), without overflow."""
     return in_floats(x, SOFTPLUS.make)
+
+
+def elu(x: Node, alpha: Any = 1.0, input_scale: Any = 1.0) -> Node:
+    """`x` where it is positive, and elsewhere `alpha * (exp(x * input_scale) - 1)`."""
+    # The exponential never sees a large value, whose overflow would make the gradient NaN.
+    return where(x > 0, x, expm1(where(x > 0, 0, x) * input_scale) * alpha)
 
 
 def leaky_relu(x: Node, negative_slope: Any = 0.01) -> Node:

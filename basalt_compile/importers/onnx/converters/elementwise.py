@@ -159,11 +159,7 @@ def _leaky_relu(call: Call, x: Node) -> Node:
 
 @converter("Elu", "Selu")
 def _elu(call: Call, x: Node) -> Node:
-    def elu(x: Node) -> Node:
-        # The exponential never sees a large value, whose overflow would make the gradient NaN.
-        return where(x > 0, x, call["alpha"] * transcendental.expm1(where(x > 0, 0, x))) * call.get("gamma", 1.0)
-
-    return in_floats(x, elu)
+    return in_floats(x, lambda x: activations.elu(x, call["alpha"]) * call.get("gamma", 1.0))
 
 
 @converter("HardSigmoid", "HardSwish")

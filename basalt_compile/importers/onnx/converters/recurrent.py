@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[float, ...]]] = {
     "thresholdedrelu": (lambda x, alpha: where(x > alpha, x, 0), (1.0,)),
     "scaledtanh": (lambda x, alpha, beta: transcendental.tanh(x * beta) * alpha, (1.0, 1.0)),
     "hardsigmoid": (lambda x, alpha, beta: arithmetic.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: where(x >= 0, x, (transcendental.exp(arithmetic.minimum(x, 0)) - 1) * alpha), (1.0,)),
+    "elu": (activations.elu, (1.0,)),
     "softsign": (lambda x: x / (1 + arithmetic.absolute(x)), ()),
     "softplus": (activations.softplus, ()),
 }

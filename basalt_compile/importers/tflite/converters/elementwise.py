@@ -31,7 +31,7 @@ UNARY: dict[str, Callable[[Node], Node]] = {
     "CEIL": arithmetic.ceil,
     "COS": transcendental.cos,
     "DEQUANTIZE": lambda x: x,
-    "ELU": lambda x: where(x < 0, transcendental.expm1(arithmetic.minimum(x, 0)), x),
+    "ELU": activations.elu,
     "EXP": transcendental.exp,
     "FLOOR": arithmetic.floor,
     "HARD_SWISH": lambda x: x * arithmetic.clip(x + 3, 0, 6) / 6,

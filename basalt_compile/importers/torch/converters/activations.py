@@ -14,7 +14,7 @@ from basalt_compile.ops.arithmetic import absolute, clip, isnan, rint, where
 from basalt_compile.ops.custom_gradients import with_gradient
 from basalt_compile.ops.effects import stop_gradient
 from basalt_compile.ops.elementwise import cast
-from basalt_compile.ops.transcendental import expm1, tanh
+from basalt_compile.ops.transcendental import tanh
 
 
 @converter("relu", "sigmoid", "silu")
@@ -69,9 +69,7 @@ def _softshrink(call: Call, x: Node, width: Any = 0.5) -> Node:
 
 @converter("elu")
 def _elu(call: Call, x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
-    x = call.working(x)
-    # The exponential of a large x would overflow, and leave NaN in the gradient.
-    return where(x > 0, x * scale, expm1(where(x > 0, 0, x) * input_scale) * (alpha * scale))
+    return activations.elu(call.working(x), alpha, input_scale) * scale
 
 
 @converter("celu")
