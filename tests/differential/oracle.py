@@ -7,7 +7,6 @@ An element that no such op feeds must be exact.
 
 import numpy as np
 
-from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family
 from basalt_compile.ops import attention, leaves, reference
 
@@ -55,11 +54,11 @@ def _as_streamed(value, operands, rng):
     return np.where(~np.isfinite(value) & (rng.random(value.shape) < 0.5), 0, moved).astype(value.dtype)
 
 
-def _noisy(node, operands, rng):
+def _noisy(node, operands, dims, rng):
     name, family = node.op.name, node.op.family
     moves = family in (Family.LEAF, Family.VIRTUAL, Family.VIEW, Family.ASSEMBLY, Family.EFFECT)
     if node.dtype.kind != "f" or moves or name in EXACT:
-        return reference.apply(node, operands, {})
+        return reference.apply(node, operands, dims)
     if name.startswith("attention") or name == "round_rows":
         stand_ins = [leaves.placeholder("operand", x.shape, x.dtype) for x in node.inputs]
         parts = node.op.expand(*stand_ins, **node.attrs)
@@ -67,7 +66,7 @@ def _noisy(node, operands, rng):
         return value if name == "round_rows" else _as_streamed(value + _from_mean(node, operands, rng), operands, rng)
     if name in ("softmax", "log_softmax", "normalize"):
         operands = [_shaken(x, x, rng) for x in operands]
-    value = scale = reference.apply(node, operands, {})
+    value = scale = reference.apply(node, operands, dims)
     if name == "normalize" and np.isinf(np.sum(operands[0] * operands[0], where=np.isfinite(operands[0]))):
         # The squares overflow, which the reference's float64 hides, and C divides by infinity.
         return value * value.dtype.type(rng.choice([0, np.nan]))
@@ -75,7 +74,7 @@ def _noisy(node, operands, rng):
         underflows = (value == 0) & (node.op.reference(operands[0].astype(np.float64), **node.attrs) > 0)
         scale = np.where(underflows, np.finfo(node.dtype).smallest_subnormal, value)
     if name in SUMS:
-        scale = reference.apply(node, [np.abs(x) if x.dtype.kind == "f" else x for x in operands], {})
+        scale = reference.apply(node, [np.abs(x) if x.dtype.kind == "f" else x for x in operands], dims)
         if any((np.isfinite(x) & (np.abs(x) > np.sqrt(np.finfo(node.dtype).max))).any() for x in operands):
             value = np.where(np.isinf(scale), np.nan, value)  # a partial sum may overflow, either way
     if name not in EITHER_ZERO:
@@ -84,11 +83,7 @@ def _noisy(node, operands, rng):
 
 
 def _evaluate_noisily(outputs, feeds, rng):
-    values = dict(feeds)
-    for node in walk.ordered(outputs, stop_at=feeds):
-        if node not in values:
-            values[node] = _noisy(node, [values[operand] for operand in node.inputs], rng)
-    return [values[node] for node in outputs]
+    return reference.evaluate(outputs, feeds, lambda *arguments: _noisy(*arguments, rng))
 
 
 def _distance(a, b):
@@ -98,7 +93,7 @@ def _distance(a, b):
 
 @np.errstate(all="ignore")
 def disagreement(results, outputs, feeds):
-    """Words for the first result that is not the value of its output, or None. No size may be symbolic."""
+    """Words for the first result that is not the value of its output, or None. No size may be named."""
     expected = reference.evaluate(outputs, feeds)
     for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):

@@ -102,8 +102,6 @@ def test_promotion(left, right, result):
         ("x.astype('uint64') + x.astype('int8')", bc.ParameterError, "astype"),
         ("m.cross_entropy(x, x[..., 0])", bc.ParameterError, "use int64"),
         ("m.einsum('ijk->l', x)", bc.ParameterError, "label"),
-        ("x[x > 0]", bc.UnsupportedError, "use where"),
-        ("m.arange(x.sum())", bc.UnsupportedError, "depend on data"),
         ("m.arange(0.5, x.shape[0])", bc.UnsupportedError, "whole numbers"),
     ],
 )

@@ -43,7 +43,7 @@ ABSOLUTE = {
 FUNCTIONS = RELATIVE | ABSOLUTE
 
 
-@pytest.fixture(params=[*TARGETS, "plain"])
+@pytest.fixture(params=[*(name for name, target in TARGETS.items() if target.lanes > 1), "plain"])
 def compute(request, monkeypatch):
     if request.param == "plain":  # which has no fused multiply-add
         monkeypatch.setenv("CFLAGS", "-DBASALT_PLAIN_C")

@@ -25,7 +25,9 @@ TESTED_ELSEWHERE |= {"incoming_gradient", "with_gradient", "no_gradient", "start
 TESTED_ELSEWHERE |= {"with_scale"}  # with TensorFlow Lite's
 # So have quantised layers, in tests/kernels and tests/differential.
 TESTED_ELSEWHERE |= {"quantize", "dequantize", "centred", "nibbles", "round_rows", "round_between", "multiply_add"}
-TESTED_ELSEWHERE |= {"narrow", "integer_matmul", "narrow_matmul"}
+TESTED_ELSEWHERE |= {"narrow", "integer_matmul", "narrow_matmul", "grouped_matmul"}
+TESTED_ELSEWHERE |= {"look_up", "multiply_high", "saturate", "widening_multiply"}  # with the fixed-point pass
+TESTED_ELSEWHERE |= {"update"}  # with updates in place
 SMOOTH = [case for case in CASES if case.dtype == "float32" and not case.special]
 
 
