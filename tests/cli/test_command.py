@@ -6,7 +6,7 @@ import pytest
 
 import basalt_compile as bc
 from basalt_compile import nn, optim
-from basalt_compile.cli import main, verifying
+from basalt_compile.cli import comparing, main
 from basalt_compile.native.toolchain import toolchain
 from basalt_compile.targets import target_named
 from tests.exporting.building import self_test
@@ -104,8 +104,8 @@ def test_verify_allows_for_rounding_but_sees_a_small_output_that_is_wrong(basalt
     outputs = {"cancelled": spread, "zero": (x - x.mean()).mean(), "small": x.sum(1) * 1e-9}
     bc.save("noisy.basalt", bc.Graph([x], outputs))
     assert "agrees" in basalt("verify", "noisy.basalt")
-    true = verifying._by_reference
-    monkeypatch.setattr(verifying, "_by_reference", lambda *given: [[a, b, 2 * c] for a, b, c in true(*given)])
+    true = comparing.by_reference
+    monkeypatch.setattr(comparing, "by_reference", lambda *given: [[a, b, 2 * c] for a, b, c in true(*given)])
     assert main(["verify", "noisy.basalt"]) == 1
     assert "'small' differs" in capsys.readouterr().err
 
@@ -153,8 +153,8 @@ def test_a_saved_estimator(basalt):
 
 def test_verify_fails_when_the_results_differ(basalt, monkeypatch, capsys):
     assert "batch = 2" in basalt("verify", "two.basalt", "x.npy", "y.npy")
-    true = verifying._by_reference
-    monkeypatch.setattr(verifying, "_by_reference", lambda f, inputs, *rest: true(f, [X, Y * 1.01], *rest))
+    true = comparing.by_reference
+    monkeypatch.setattr(comparing, "by_reference", lambda f, inputs, *rest: true(f, [X, Y * 1.01], *rest))
     assert main(["verify", "two.basalt", "x.npy", "y.npy"]) == 1
     assert "'file' differs from the NumPy reference by 9.9e-03" in capsys.readouterr().err
 
@@ -171,7 +171,7 @@ def test_verify_fails_when_the_results_differ(basalt, monkeypatch, capsys):
     ],
 )
 def test_difference(found, expected, difference):
-    assert verifying.difference(np.array(found), np.array(expected)) == difference
+    assert comparing.difference(np.array(found), np.array(expected)) == difference
 
 
 def test_onnx(basalt, tmp_path):
