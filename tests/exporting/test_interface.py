@@ -129,7 +129,7 @@ def test_large_weights_are_a_checked_file(tmp_path, rng):
     path = folder / "big_weights.bin"
     whole = path.read_bytes()
     assert len(whole) < 1.05 * function.memory.parameter_bytes, "only the packed weights are kept, and only once"
-    assert (folder / "big.c").stat().st_size < 100_000
+    assert (folder / "big.c").stat().st_size < len(whole) / 10, "the weights are not in the C as well"
     self_test(folder, "-O1", *STRICT)
     model, data = loaded(folder, "big"), rng.normal(size=(3, 600))
     np.testing.assert_allclose(model().two(data), function(data), atol=1e-5)

@@ -76,7 +76,8 @@ def test_live_buffers_never_overlap():
                     uses.setdefault(node, []).append((index, group))
     assert len(uses) > 50
     first, second = ({name: size for build in builds for name, size in build.dims(call).items()} for call in (0, 1))
-    for dims in (first, second, dict.fromkeys(first, 1001)):
+    for given in (first, second, dict.fromkeys(first, 1001)):
+        dims = given | dict.fromkeys((finding.name for finding in plan.computation.found), max(given.values()))
         starts = plan.memory.offsets(lambda size, dims=dims: sizes.evaluate(size, dims))
         start = {node: starts[plan.home_of(node)] for node in uses}
         end = {node: start[node] + sizes.evaluate(node.count, dims) * node.dtype.itemsize for node in uses}
