@@ -175,7 +175,7 @@ MICROKERNELS = [
     Microkernel(SIGNED, ("neon",), 6, 16, 4, SIGNED_PAIRS, depth=2),
     *(
         Microkernel(SCALED, (feature,), 6, columns, lanes, NIBBLE_PAIRS, SCALED_DEPTH, template="scaled_microkernel")
-        for feature, columns, lanes in (("avx512f", 48, 16), ("avx2", 16, 8), ("neon", 12, 4))
+        for feature, columns, lanes in (("avx512f", 48, 16), ("avx2", 16, 8), ("neon", 12, 4), ("simd128", 8, 4))
     ),
     _dual(3, 2, widens=True),
     _dual(1, 4, widens=False),
