@@ -128,7 +128,7 @@ def test_the_workspace_holds_one_packed_copy_however_many_rows_there_may_be(tmp_
 
 def test_maxima_that_the_model_cannot_accept_are_refused(tmp_path):
     x = bc.input("x", ("n",))
-    with pytest.raises(bc.ShapeError, match="max_dims leaves no sizes.* n = 7"):
+    with pytest.raises(bc.ShapeError, match=r"max_dims leaves no sizes.* n = 7"):
         bc.compile([x], x.reshape(-1, 8) * 2).export(tmp_path, name="net", max_dims={"n": 7})
 
 

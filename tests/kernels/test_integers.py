@@ -167,7 +167,8 @@ def test_int4_weights_meet_rounded_rows_in_integers(target, rng):
     weight[:, 3], weight[:, 4] = 0, -1
     small = bc.quantize(bc.Graph([x], [x @ weight, (x[:, :64] @ weight[:64, :5]).relu()]), weights="int4")
     function = compiled(target, small.inputs, small.outputs)
-    assert [plan.microkernel.scaled for plan in plans_of(function, Product)] == [target.name != "portable"] * 2
+    has_vectors = target.name not in ("portable", "cortex-m4")
+    assert [plan.microkernel.scaled for plan in plans_of(function, Product)] == [has_vectors] * 2
     assert prepared_bytes(function) < 1.3 * weight.size * 4.5 / 8
     for count in (1, 2, 50):
         rows = rng.standard_normal((count, 1120), "f")
@@ -217,10 +218,10 @@ def test_narrow_weights_are_expanded_a_panel_at_a_time(target, rng):
 
 def test_convolutions_and_gradients_of_narrow_weights(rng):
     x, image = bc.input("x", (7, 608)), bc.input("image", (1, 70, 9, 9))
-    slopes = [bc.grad(bc.tanh(x @ w.T / 1e4).sum(), x) for w, _ in narrow_weights(rng, 100, 608)]
+    slopes = [bc.grad(bc.tanh(x @ w.T / 1e4).sum(), x) for w, _ in narrow_weights(rng, 125, 608)]
     function = bc.compile([x, image], [*slopes, bc.conv2d(image, weights(rng, 50, 70, 3, 3), padding=1)])
-    bits = sum(bits for _, bits in narrow_weights(rng, 100, 608))
-    assert prepared_bytes(function) < 2 * 100 * 608 * bits / 8  # a narrow copy for each direction
+    bits = sum(bits for _, bits in narrow_weights(rng, 125, 608))
+    assert prepared_bytes(function) < 2 * 125 * 608 * bits / 8  # a narrow copy for each direction
     check(function, [rng.standard_normal(each.shape, "f") for each in (x, image)], rtol=1e-5)
 
 

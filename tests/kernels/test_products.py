@@ -123,8 +123,11 @@ def test_a_very_deep_product_carries_its_sums(target, depth, rng):
 def test_very_deep_products_keep_their_precision():
     x, rows = bc.input("x", ("n", 64)), np.full((1_000_003, 64), 0.1, np.float32)
     function = bc.compile([x], [x.T @ x, x.reshape(64, -1) @ x])
-    assert [type(plan) for plan in plans_of(function, Product)] == [ByRows, ByPanels]
-    np.testing.assert_allclose(function(rows), len(rows) * float(rows[0, 0]) ** 2, rtol=1e-5)
+    plans = plans_of(function, Product)
+    assert [type(plan) for plan in plans] == [ByRows, ByPanels]
+    for plan, got in zip(plans, function(rows), strict=True):
+        in_turn = plan.depth.steps + plan.depth.carry_period  # the terms added one after another, whatever the depth
+        np.testing.assert_allclose(got, len(rows) * float(rows[0, 0]) ** 2, rtol=in_turn * np.finfo("f").eps / 8)
 
 
 @each_target

@@ -16,7 +16,7 @@ int basalt_prepare(struct executor *, void *const *, void *const *, const int64_
 static struct context *context;
 static struct extent *extent;
 static struct buffer *buffers[SLOTS];
-static void *values[SLOTS], *arrays[ARRAYS];
+static void *values[SLOTS], *arrays[ARRAYS + 1];
 static int calls;
 
 /* Each block has exactly its size, so that a read past the end is caught. */
@@ -28,13 +28,21 @@ static void *read_block(size_t bytes)
     return block;
 }
 
+/* After the arrays come the limits of the sizes that depend on data, which a call overwrites with those it finds. */
+static int call_with(void **given)
+{
+    int64_t found[sizeof limits / sizeof *limits];
+    given[ARRAYS] = memcpy(found, limits, sizeof limits);
+    return basalt_call(extent, given);
+}
+
 static void *keep_calling(void *assigns)
 {
-    void *own[ARRAYS];
+    void *own[ARRAYS + 1];
     int status = 0;
     for (int index = 0; index < ARRAYS; index++) own[index] = index < INPUTS ? arrays[index] : malloc(array_bytes[index]);
     while (!status) {
-        status = basalt_call(extent, own);
+        status = call_with(own);
         if (!status && assigns) status = basalt_buffers_copy(context, buffers, values, SLOTS, 1);
         __atomic_fetch_add(&calls, 1, __ATOMIC_RELAXED);
     }
@@ -61,7 +69,7 @@ int main(void)
     extent->binding = basalt_binding_new(context, basalt_run, PREPARE, PREPARE_BYTES, slots, SLOTS, POOL_THREADS);
     extent->workspace_bytes = WORKSPACE_BYTES;
     memcpy(extent->dims, dims, sizeof dims);
-    status |= basalt_call(extent, arrays);
+    status |= call_with(arrays);
     for (int index = INPUTS; index < ARRAYS; index++) fwrite(arrays[index], 1, array_bytes[index], stdout);
 
     for (int index = 0; index < CALLERS; index++) pthread_create(&callers[index], NULL, keep_calling, index ? NULL : &calls);

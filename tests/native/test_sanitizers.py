@@ -32,15 +32,18 @@ def first_value(node):
 
 
 def describe(function, arrays, calls):
-    """The text of model.h, and the bytes that the harness reads."""
+    """The text of model.h, the bytes that the harness reads, and each output with the bytes set aside for it."""
     executable = function._executable
     built = executable.program
     computation, prepare = built.run.schedule.computation, built.prepare
     dims = feeds.read_dimensions(computation.inputs, [array.shape for array in arrays])
-    extent, written = executable.extent(dims), {variable for variable, _ in computation.updates}
+    written = {variable for variable, _ in computation.updates}
     sources = program.variables_of(prepare.schedule.computation) if prepare else []
     stored = {node: first_value(node) for node in built.module.stored}
-    sizes = [array.nbytes for array in (*arrays, *(np.empty(*output) for output in extent.outputs))]
+    outputs, extent = function(*arrays), executable.extent(dims)  # the call shows how much room found sizes need
+    rooms = [array.nbytes for array in extent.new_outputs()]
+    sizes = [*(array.nbytes for array in arrays), *rooms]
+    limits = [*extent.room.maxima.values(), extent.room.workspace, *rooms] if extent.room else [0]
     rows = [f"{{{value.nbytes}, {int(node in written)}, {int(node in sources)}}}" for node, value in stored.items()]
     header = f"""
 enum {{ SLOTS = {len(stored)}, INPUTS = {len(arrays)}, ARRAYS = {len(sizes)}, CALLS = {calls} }};
@@ -49,13 +52,14 @@ enum {{ SLOTS = {len(stored)}, INPUTS = {len(arrays)}, ARRAYS = {len(sizes)}, CA
 #define WORKSPACE_BYTES {extent.workspace_bytes}
 static const struct {{ size_t bytes; int written, source; }} stored[] = {{{", ".join(rows)}}};
 static const size_t array_bytes[] = {{{", ".join(map(str, sizes))}}};
+static const int64_t limits[] = {{{", ".join(map(str, limits))}}};
 static const int64_t dims[] = {{{", ".join(str(dims[name]) for name in built.run.dimensions)}}};
 """
-    return header, b"".join(array.tobytes() for array in (*stored.values(), *arrays))
+    return header, b"".join(array.tobytes() for array in (*stored.values(), *arrays)), zip(outputs, rooms, strict=True)
 
 
 def assert_runs_clean(function, arrays, sanitizer, folder, calls):
-    header, data = describe(function, arrays, calls)
+    header, data, outputs = describe(function, arrays, calls)
     (folder / "model.h").write_text(header)
     (folder / "program.c").write_text(function.source, encoding="utf-8")
     flags = [*toolchain().command[1:], "-O1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
@@ -66,9 +70,9 @@ def assert_runs_clean(function, arrays, sanitizer, folder, calls):
     done = subprocess.run(command, input=data, capture_output=True, timeout=900, check=False)
     assert (done.returncode, done.stderr.decode()) == (0, "")
     place = 0
-    for wanted in function(*arrays):
+    for wanted, room in outputs:
         np.testing.assert_array_equal(np.frombuffer(done.stdout, wanted.dtype, wanted.size, place), wanted.ravel())
-        place += wanted.nbytes
+        place += room
 
 
 def compiled_together(scripts, target, call):
