@@ -86,6 +86,7 @@ def test_kokoro_but_for_the_phases_of_silence(rng):
         wanted, theirs = session.run(None, feeds | {"ours": ours})
         np.testing.assert_allclose(rotors(ours), rotors(theirs), rtol=0, atol=1e-2 * theirs[:, :11].max(), strict=True)
         np.testing.assert_allclose(samples, wanted, rtol=0, atol=1e-3 * np.ptp(wanted), strict=True)
+        assert np.mean(np.abs(ours - theirs)[:, 11] > 1) < 0.02, "at frequency 0, the phase is π, not -π"
 
 
 def test_the_speech_example_writes_a_sentence(tmp_path):

@@ -14,7 +14,21 @@ from basalt_compile.importers.onnx.registry import converter
 from basalt_compile.importers.onnx.scope import Call
 from basalt_compile.ops import fourier, views
 from basalt_compile.ops import windows as sliding
+from basalt_compile.ops.arithmetic import equal, where
 from basalt_compile.ops.elementwise import cast
+
+
+def _above_the_cut(spectrum: Node, axis: int) -> Node:
+    """Give a negative sum, at frequency 0, an imaginary part that is positive, though far below its rounding error.
+
+    ONNX has no atan2, and PyTorch's spelling of it gives -π for an exact 0, where the model was trained on π. Such
+    files work since ONNX Runtime's rounding falls on this side, at every length but a power of two. Kokoro is one.
+    """
+    first, imaginary = (
+        equal(views.positions(spectrum.shape, along), at) for along, at in ((axis, 0), (spectrum.rank - 1, 1))
+    )
+    real = views.slice_axis(spectrum, spectrum.rank - 1, 0, 1)
+    return where(first & imaginary & (real < 0), real * -(2.0**-80), spectrum)
 
 
 def _transform(x: Node, axis: int, length: Size, *, inverse: bool, onesided: bool) -> Node:
@@ -23,6 +37,8 @@ def _transform(x: Node, axis: int, length: Size, *, inverse: bool, onesided: boo
     if isinstance(length, int) and length < 1:
         raise ParameterError(f"a transform's length must be positive, not {length}")
     y = fourier.transform(x, axis, length, inverse=inverse, onesided=onesided)
+    if not inverse and x.shape[-1] == 1 and isinstance(length, int) and length.bit_count() > 1:
+        return _above_the_cut(y, axis)
     return y / length if inverse else y
 
 
