@@ -4,6 +4,7 @@ In docs/benchmarks.md, `<!-- section: arguments -->` opens the table that `pytho
 Name sections to run only those.
 """
 
+import compileall
 import importlib.metadata
 import platform
 import re
@@ -54,6 +55,7 @@ def main():
     sections = dict(re.findall(r"<!-- (\w+): (.*) -->", PAGE.read_text(encoding="utf-8")))
     if unknown := set(sys.argv[1:]) - set(sections):
         sys.exit(f"there is no section {unknown.pop()!r}: choose from {', '.join(sections)}")
+    compileall.compile_dir(ROOT / "basalt_compile", quiet=1)  # as pip has done for the peers
     write("software", software())
     for section in sys.argv[1:] or sections:
         write(section, f"{output_of(sections[section])}\n{hardware()}")
