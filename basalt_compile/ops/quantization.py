@@ -159,7 +159,8 @@ ROUND_ROWS = composite(
 
 def _fitted(values: Node, x: Node, what: str) -> Node:
     """Scales or zero points with their tensor's rank. Constant ones that are all equal become one number."""
-    if (array := leaves.constant_value(values)) is not None and array.size > 1 and (array == array.flat[0]).all():
+    array = leaves.constant_value(views.unviewed(values))
+    if array is not None and array.size > 1 and (array == array.flat[0]).all():
         values = leaves.constant(array.flat[0], values.dtype)
     shape = (1,) * x.rank if values.count == 1 else (1,) * (x.rank - values.rank) + values.shape
     if not _fits(fitted := views.reshape(values, shape), x.shape):

@@ -362,3 +362,10 @@ def ones_like(x: Node, dtype: Any = None) -> Node:
 def positions(shape: Shape, axis: int, dtype: dtypes.DType = dtypes.INT64) -> Node:
     """Each element's index along `axis`, in a form that broadcasts to `shape`."""
     return reshape(leaves.iota(shape[axis], dtype), (shape[axis],) + (1,) * (len(shape) - 1 - axis % len(shape)))
+
+
+def unviewed(x: Node) -> Node:
+    """The node whose elements `x` shows."""
+    while x.op.family is Family.VIEW:
+        x = x.inputs[0]
+    return x

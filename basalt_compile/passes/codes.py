@@ -18,16 +18,10 @@ from basalt_compile.ops.indexing import GATHER
 from basalt_compile.ops.lowered import FROM_WINOGRAD, NARROW, WIDENING, multiply_add, round_between
 from basalt_compile.ops.quantization import NIBBLES, QUANTIZE, spread
 from basalt_compile.ops.reductions import SUM
+from basalt_compile.ops.views import unviewed
 from basalt_compile.passes.access import literal_value
 
 INT16 = dtypes.as_dtype("int16")
-
-
-def unviewed(x: Node) -> Node:
-    """The node whose elements `x` shows."""
-    while x.op.family is Family.VIEW:
-        x = x.inputs[0]
-    return x
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ from basalt_compile.ops.indexing import GATHER
 from basalt_compile.ops.lowered import EXPANDING, GROUPED, NARROW, WIDENING, round_between, widening_multiply
 from basalt_compile.ops.pooling import FIRST_MAX
 from basalt_compile.ops.quantization import CENTRED, DEQUANTIZE, NIBBLES, QUANTIZE, ROUND_ROWS
+from basalt_compile.ops.views import unviewed
 from basalt_compile.ops.windows import WINDOWS, Window, pad_sides, windows
 from basalt_compile.passes import winograd
 from basalt_compile.passes.access import literal_value
-from basalt_compile.passes.codes import INT16, Coded, nonzero, unviewed
+from basalt_compile.passes.codes import INT16, Coded, nonzero
 from basalt_compile.passes.computation import Computation, Options
 from basalt_compile.passes.freezing import frozen_nodes
 from basalt_compile.passes.products import axes_of

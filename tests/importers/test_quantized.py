@@ -4,7 +4,7 @@ from ml_dtypes import int4, uint4
 
 import basalt_compile as bc
 from tests.importers.runtime import model, normal, session
-from tests.support import needs_module
+from tests.support import needs_module, plans_of
 
 onnx = needs_module("onnx")
 onnxruntime = needs_module("onnxruntime")
@@ -36,6 +36,16 @@ def test_a_file_from_onnx_runtimes_quantiser_gives_its_answers(form, rng, tmp_pa
         quantization.quantize_static(source, path, Rows(x), quant_format=layout, per_channel=True, reduce_range=True)
     (wanted,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
     np.testing.assert_allclose(bc.compile(bc.from_onnx(path))(x), wanted, rtol=0, atol=1e-4 * np.ptp(wanted))
+
+
+def test_zero_points_by_channel_that_are_all_zero_cost_nothing():
+    def kernels(zero):
+        lines = [f"t_x = DequantizeLinear(x, step)  t_w = DequantizeLinear<axis=0>(w, steps{zero})  y = Conv(t_x, t_w)"]
+        steps = np.linspace(1, 2, 16, dtype="f")
+        given = {"w": codes(16, 8, 1, 1, dtype="int8"), "step": steps[0], "steps": steps, "zeros": np.zeros(16, "int8")}
+        return [type(plan) for plan in plans_of(bc.compile(bc.from_onnx(model("uint8[1, 8, 5, 5] x", lines, **given))))]
+
+    assert kernels(", zeros") == kernels("")
 
 
 def codes(*shape, dtype="uint8", seed=0):
