@@ -15,6 +15,11 @@ SCRIPTS = [
 t1 = feed(1, (9, 25), "int64")
 t2 = feed(2, (25,), "int64")
 output(t1 @ t2)""",
+    # Equal terms all round the same way, so a long run of them in float32 drifts.
+    """
+t1 = feed(1, (1024, 8), "bool")
+output(bc.var(t1, (0, 1)))
+output(bc.maximum(feed(2, (15, 64), "float32") * 0, 1.9459101).mean())""",
     # The gradient of a reversed slice that turns out empty.
     """
 n = dimension("n", 5, 1)

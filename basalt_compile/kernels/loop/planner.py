@@ -36,7 +36,7 @@ from basalt_compile.ops.lowered import widening_multiply
 from basalt_compile.ops.reductions import PROD, SUM, Reduction
 from basalt_compile.schedule.groups import Geometry, Member
 
-SUM_BLOCK = 256  # steps of a float32 sum between moves into its total
+SUM_BLOCK = 128  # steps of a float32 sum between moves into its total
 MAX_COPIES = 4  # reductions of neighbouring columns that run side by side, to hide their latency
 MAX_ABREAST = 8  # neighbouring windows that share their loads
 MAX_SCALARS_ABREAST = 6  # these share a core's general registers with the taps and the addresses
