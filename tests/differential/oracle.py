@@ -51,7 +51,8 @@ def _as_streamed(value, operands, rng):
     """Attention's kernel takes subnormal weights as zero, and need not multiply a weight of zero by a NaN."""
     largest = np.prod([np.abs(x[np.isfinite(x)], dtype=float).max(initial=1) for x in operands if x.dtype.kind == "f"])
     moved = value + largest * np.finfo(value.dtype).tiny * rng.uniform(-1, 1, value.shape)
-    return np.where(~np.isfinite(value) & (rng.random(value.shape) < 0.5), 0, moved).astype(value.dtype)
+    spared = ~np.isfinite(value) & (rng.random(value.shape) < 0.5)
+    return np.where(spared, rng.integers(-1, 2, value.shape), moved).astype(value.dtype)  # some finite number
 
 
 def _noisy(node, operands, dims, rng):
