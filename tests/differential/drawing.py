@@ -307,6 +307,8 @@ STEPS = (
 def is_valid(script):
     """Whether the script has a meaning in both calls. It has none where, say, it takes the maximum of nothing."""
     try:
+        if any(kind == "feed" and any(map(sizes.found_in, x._node.shape)) for kind, x, _ in Build(script).leaves):
+            return False
         for call in (0, 1):
             build = Build(script, call=call)
             nodes = [tensor._node for tensor in (*build.outputs, *build.updates.values())]

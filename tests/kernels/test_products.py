@@ -131,6 +131,15 @@ def test_very_deep_products_keep_their_precision():
 
 
 @each_target
+@pytest.mark.parametrize("columns", [12, 17, 48])
+def test_a_named_depth_of_whole_unrolled_loops_loses_no_step_between_blocks(target, columns):
+    a, b = bc.input("a", (24, "n", 8)), bc.input("b", (columns, "n", 8))
+    with program.using(target=target):
+        function = bc.compile([a, b], a.reshape(24, -1) @ b.reshape(columns, -1).T)
+    np.testing.assert_array_equal(function(np.ones((24, 301, 8)), np.ones((columns, 301, 8))), 301 * 8)
+
+
+@each_target
 def test_a_stack_of_inputs_is_packed_for_many_named_rows(target, rng):
     x, w = bc.input("x", (3, "n", 150)), bc.input("w", (3, 150, 160))
     with program.using(target=target):

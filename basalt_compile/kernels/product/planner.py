@@ -154,11 +154,12 @@ class _Planner:
         """The largest is specialised, if it does enough work to pay for compiling that."""
         large = sizes.estimate(self.node.count * self.depth) >= WORTH_SPECIALISING and self.tile.lanes > 1
         known = strides if large and self.site.target.minimises == "time" else None
+        uneven = not cut.nested and cut.steps % UNROLLED_STEPS  # then a K-block is no multiple of what the depth is
         return choose_tiles(
             self.tile,
             self.height,
             self.columns,
-            length=cut.axes[-1],
+            length=cut.steps if uneven else cut.axes[-1],
             strides=known,
             nested=cut.nested,
             prefetch_every=prefetch_every,
