@@ -52,7 +52,7 @@ def _as_streamed(value, operands, rng):
     largest = np.prod([np.abs(x[np.isfinite(x)], dtype=float).max(initial=1) for x in operands if x.dtype.kind == "f"])
     moved = value + largest * np.finfo(value.dtype).tiny * rng.uniform(-1, 1, value.shape)
     spared = ~np.isfinite(value) & (rng.random(value.shape) < 0.5)
-    return np.where(spared, rng.integers(-1, 2, value.shape), moved).astype(value.dtype)  # some finite number
+    return np.where(spared, rng.choice([-np.inf, -1, 0, 1, np.inf], value.shape), moved).astype(value.dtype)
 
 
 def _noisy(node, operands, dims, rng):
