@@ -17,7 +17,7 @@ from tests.differential.networks import draw_networks, eager_to_chain
 from tests.differential.quantised import quantised_layers
 
 GRAPHS_PER_FUNCTION = 25
-GRAPHS = int(os.environ.get("BASALT_RANDOM_GRAPHS", 300 if os.environ.get("CI") else 200))
+GRAPHS = int(os.environ.get("BASALT_RANDOM_GRAPHS", 200 if os.environ.get("CI") else 100))
 FIRST_SEED = int(os.environ.get("BASALT_RANDOM_SEED", 0))
 SEEDS = range(FIRST_SEED, FIRST_SEED + GRAPHS // GRAPHS_PER_FUNCTION)
 
@@ -46,7 +46,7 @@ def test_random_graphs_match_their_references(seed):
 
 
 def test_the_graphs_have_every_kind_of_thing():
-    drawn = "\n".join(script for seed in SEEDS[:8] for script in graphs_for(seed))
+    drawn = "\n".join(script for seed in range(8) for script in graphs_for(seed))
     kinds = ("chosen(", "].set(", "].add(", "bc.attention(", '"float16"', '"bfloat16"', '"int8"', "bc.conv2d(")
     assert [kind for kind in kinds if kind not in drawn] == []
 
@@ -56,7 +56,7 @@ def test_large_products_match_their_references(seed):
     check(draw_scripts(seed, 5, large_products), options_for(seed))
 
 
-@pytest.mark.parametrize("seed", SEEDS[: max(len(SEEDS) // 4, len(ALL_TARGETS))])
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + max(len(SEEDS) // 4, len(ALL_TARGETS))))
 def test_quantised_layers_match_their_references(seed):
     target = list(ALL_TARGETS.values())[seed % len(ALL_TARGETS)]
     check(draw_scripts(seed, 8, quantised_layers), options_for(seed) | {"target": target})

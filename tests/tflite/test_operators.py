@@ -7,11 +7,13 @@ import pytest
 
 import basalt_compile as bc
 from basalt_compile import program
-from basalt_compile.importers.tflite import reading, registry
+from basalt_compile.importers.tflite import registry
 from basalt_compile.targets import TARGETS
+from tests.support import needs_module
 from tests.tflite.building import build, by_litert
 from tests.tflite.cases import CASES
 
+reading = needs_module("basalt_compile.importers.tflite.reading")
 PAIRS = [(format, name) for name, (_, formats) in CASES.items() for format in formats]
 
 
