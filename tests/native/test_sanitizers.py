@@ -10,6 +10,7 @@ import pytest
 import basalt_compile as bc
 from basalt_compile import program
 from basalt_compile.frontend import feeds
+from basalt_compile.graph import dtypes
 from basalt_compile.kernels.attention import Backward
 from basalt_compile.kernels.product.plans import ByPanels, ByRows
 from basalt_compile.native.toolchain import toolchain
@@ -71,7 +72,8 @@ def assert_runs_clean(function, arrays, sanitizer, folder, calls):
     assert (done.returncode, done.stderr.decode()) == (0, "")
     place = 0
     for wanted, room in outputs:
-        np.testing.assert_array_equal(np.frombuffer(done.stdout, wanted.dtype, wanted.size, place), wanted.ravel())
+        got, wide = np.frombuffer(done.stdout, wanted.dtype, wanted.size, place), dtypes.computing(wanted.dtype)
+        np.testing.assert_array_equal(got.astype(wide), wanted.ravel().astype(wide))  # NumPy sees no NaN in bfloat16
         place += room
 
 
