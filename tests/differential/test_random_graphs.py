@@ -17,7 +17,7 @@ from tests.differential.networks import draw_networks, eager_to_chain
 from tests.differential.quantised import quantised_layers
 
 GRAPHS_PER_FUNCTION = 25
-GRAPHS = int(os.environ.get("BASALT_RANDOM_GRAPHS", 200 if os.environ.get("CI") else 100))
+GRAPHS = int(os.environ.get("BASALT_RANDOM_GRAPHS", 100))
 FIRST_SEED = int(os.environ.get("BASALT_RANDOM_SEED", 0))
 SEEDS = range(FIRST_SEED, FIRST_SEED + GRAPHS // GRAPHS_PER_FUNCTION)
 

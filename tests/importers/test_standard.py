@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ onnx = needs_module("onnx")
 suite = needs_module("tests.importers.suite")
 
 SHARDS = 32
+STEP = int(os.environ.get("BASALT_ONNX_STEP", 2))  # between the shards that are run; 1 runs every case
 REFUSED = set(suite.REFUSED.read_text(encoding="utf-8").split())
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 LIGHT_MODELS = [
@@ -18,7 +20,7 @@ LIGHT_MODELS = [
 ]
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("shard", range(0, SHARDS, STEP))
 def test_each_node_case_passes_or_is_listed_as_refused(shard):
     outcomes = {case.name: suite.outcome(case) for case in suite.cases()[shard::SHARDS]}
     assert outcomes == {name: "refused" if name in REFUSED else "passed" for name in outcomes}

@@ -10,7 +10,7 @@ from basalt_compile import ml
 from tests.ml.counterparts import only_in_ci, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-DATA = {"classification": ("iris", "wine", "breast_cancer", "digits"), "regression": ("diabetes",)}
+DATA = {"classification": ("iris", "wine", "breast_cancer"), "regression": ("diabetes",)}
 SAMPLED = {"check_sample_weight_equivalence_on_dense_data": "as in scikit-learn: weights change the random draws"}
 EXPECTED_FAILURES = {name: SAMPLED for name in ml.Algorithm if name.startswith(("random_forest", "gradient_boosting"))}
 

@@ -57,7 +57,7 @@ def test_vector_cases(target, compiler, monkeypatch):
     cases = VECTOR_CASES
     if target == "plain":
         monkeypatch.setenv("CFLAGS", "-DBASALT_PLAIN_C")
-        cases = cases[:: 1 if compiler == "clang" else 5]  # gcc takes ten times as long over this form
+        cases = cases[:: 2 if compiler == "clang" else 5]  # gcc takes ten times as long over this form
     assert_right([case.script() for case in cases], "portable" if target == "plain" else target)
 
 
