@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from basalt_compile.graph import walk
 from basalt_compile.graph.node import Family, Node
-from basalt_compile.ops import leaves
+from basalt_compile.ops import leaves, views
 from basalt_compile.ops.elementwise import CAST
 from basalt_compile.ops.lowered import PREPARED, results_of
 from basalt_compile.passes.computation import Computation, Options
@@ -56,9 +56,7 @@ def split_frozen(computation: Computation, options: Options) -> tuple[Computatio
     frozen, roots = frozen_nodes(computation, options), computation.roots
     used = [*roots, *(x for node in walk.ordered(roots) if not frozen(node) for x in node.inputs)]
     prepared: dict[Node, Node] = {}
-    for node in filter(frozen, used):
-        while node.op.family is Family.VIEW:
-            node = node.inputs[0]
+    for node in map(views.unviewed, filter(frozen, used)):
         if node.op.family is not Family.LEAF and node not in prepared:
             name = next((leaf.name for leaf in walk.ordered([node], stop_at=prepared) if leaf.name), None)
             prepared[node] = PREPARED.make(name=name, shape=node.shape, dtype=node.dtype)

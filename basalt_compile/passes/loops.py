@@ -10,7 +10,7 @@ from basalt_compile.graph import dtypes, walk
 from basalt_compile.graph.node import Family, Node, Op
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.graph.sizes import Size
-from basalt_compile.ops import effects, reductions
+from basalt_compile.ops import effects, reductions, views
 from basalt_compile.ops.lowered import RESULT, with_results
 from basalt_compile.ops.scan import FINAL, LOOP, STACKED, STEP_VARIABLE, Invariants, Loop, free_variables
 from basalt_compile.passes.access import is_literal
@@ -81,8 +81,7 @@ def lift_guards(computation: Computation) -> Computation:
 
 def _stored_beneath(node: Node) -> Node | None:
     """The memory that an invariant shows. A step keeps the views over it, and what is spelled out in the C."""
-    while node.op.family is Family.VIEW:
-        node = node.inputs[0]
+    node = views.unviewed(node)
     return None if is_literal(node) or node.op.family is Family.VIRTUAL else node
 
 

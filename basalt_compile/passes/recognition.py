@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from basalt_compile.errors import ShapeError
 from basalt_compile.graph import walk
-from basalt_compile.graph.node import Family, Node
+from basalt_compile.graph.node import Node
 from basalt_compile.graph.shapes import Shape
 from basalt_compile.ops import arithmetic, random, views
 from basalt_compile.ops.activations import SOFTMAX
@@ -54,9 +54,7 @@ class _Scores:
 
 
 def _number(x: Node) -> float | None:
-    while x.op.family is Family.VIEW:
-        x = x.inputs[0]
-    return literal_value(x)
+    return literal_value(views.unviewed(x))
 
 
 def _is_stack_of_products(x: Node) -> bool:
